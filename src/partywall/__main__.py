@@ -1,0 +1,3 @@
+from partywall.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Settings: their schema, and how flags, the environment and the file combine."""

@@ -1,0 +1,80 @@
+"""The `models` section."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
+
+from partywall.config.section import Section
+from partywall.config.upstream import UpstreamConfig
+from partywall.core.retention import Eviction
+
+
+class PrefixConfig(Section):
+    file: Path | None = None
+    text: str | None = Field(default=None, repr=False)
+    tokens: list[NonNegativeInt] | None = Field(default=None, repr=False)
+    messages: list[dict[str, Any]] | None = Field(default=None, repr=False)
+    tools: list[dict[str, Any]] | None = Field(default=None, repr=False)
+    role: Literal["system", "developer", "user"] | None = None
+    audience: Literal["all"] | Annotated[list[str], Field(min_length=1)] = "all"
+
+    @field_validator("file")
+    @classmethod
+    def _beside_the_config_file(cls, file: Path | None, info: ValidationInfo) -> Path | None:
+        folder: Path = (info.context or {}).get("folder", Path())
+        return file and folder / file.expanduser()
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if sum(source is not None for source in (self.file, self.text, self.tokens, self.messages)) != 1:
+            raise ValueError("give exactly one of file, text, tokens and messages")
+        if self.role and self.file is None and self.text is None:
+            raise ValueError("role goes only with file or text")
+        if self.tools and not (self.role or self.messages is not None):
+            raise ValueError("tools go only with messages, or with a role")
+        return self
+
+
+class ModelConfig(Section):
+    source: str = Field(min_length=1)
+    name: str = Field(default="", min_length=1)
+    revision: str | None = None
+    max_model_len: PositiveInt | None = None
+    default_max_tokens: PositiveInt = 1024
+    truncate: bool = False  # cut over-long input of requests that don't say
+    shared_prefixes: list[PrefixConfig] = []
+    upstream: UpstreamConfig | None = None
+
+    # The embedded engine's.
+    kv_cache_tokens: PositiveInt | None = None
+    kv_cache_dtype: Literal["float16", "float32"] = "float16"
+    quantize: Literal["int8"] | None = None
+    eviction: Eviction = "reserved"
+    working_share: float = Field(default=0.5, gt=0, le=1)
+    max_batch_tokens: int | None = Field(default=None, ge=1, le=8192)
+    max_queue: PositiveInt | None = None
+
+    @field_validator("source")
+    @classmethod
+    def _folder_beside_the_config_file(cls, source: str, info: ValidationInfo) -> str:
+        folder = (info.context or {}).get("folder", Path()) / Path(source).expanduser()
+        return str(folder) if folder.is_dir() else source
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_as_written(cls, fields: Any) -> Any:
+        return (
+            {"name": fields["source"], **fields}
+            if isinstance(fields, dict) and "source" in fields
+            else fields
+        )
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        embedded_only = {"kv_cache_tokens", "kv_cache_dtype", "quantize", "max_batch_tokens"}
+        if self.upstream and (unused := sorted(embedded_only & self.model_fields_set)):
+            raise ValueError(
+                f"{unused[0]} is a setting of the embedded engine, and this model has an upstream"
+            )
+        return self

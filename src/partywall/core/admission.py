@@ -1,0 +1,97 @@
+"""The gate between a request and a backend. A refusal is an exception, raised before anything is allocated."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import InitVar, dataclass
+from typing import Generic, TypeVar
+
+from partywall.core.errors import InvalidRequest, Unavailable
+from partywall.core.jobs import Generation, Job
+from partywall.core.tokens import Tokens
+from partywall.core.truncation import check_length
+
+MAX_CHOICES = 128
+MAX_INPUTS = 2048
+
+JobT = TypeVar("JobT", bound=Job)
+
+_ADMITTED = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What a backend can serve in full."""
+
+    max_model_len: int
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class Admitted(Generic[JobT]):
+    """A job that fits its backend. Only `admit` makes one, and a backend takes nothing else."""
+
+    job: JobT
+    proof: InitVar[object]
+
+    def __post_init__(self, proof: object) -> None:
+        if proof is not _ADMITTED:
+            raise TypeError("an Admitted job comes only from admit()")
+
+
+def admit(job: JobT, capacity: Capacity) -> Admitted[JobT]:
+    if isinstance(job, Generation):
+        _check_generation(job, capacity)
+    else:
+        _check_inputs("input", [(tokens, 0) for tokens in job.inputs], capacity)
+    return Admitted(job, _ADMITTED)
+
+
+def check_ids(ids: Iterable[int], vocab_size: int, item: str) -> None:
+    if min(ids, default=0) < 0 or max(ids, default=0) >= vocab_size:
+        raise InvalidRequest(f"{item} has a token id outside this model's 0 to {vocab_size - 1}.", param=item)
+
+
+def _check_generation(job: Generation, capacity: Capacity) -> None:
+    if not 0 < job.choices <= MAX_CHOICES:
+        raise InvalidRequest(f"The number of prompts times n must be from 1 to {MAX_CHOICES}.", param="n")
+    _check_inputs("prompt", [(prompt.tokens, prompt.max_tokens) for prompt in job.prompts], capacity)
+    check_ids(job.sampling.logit_bias, capacity.vocab_size, "logit_bias")
+    if any(job.sampling.min_tokens > prompt.max_tokens for prompt in job.prompts):
+        raise InvalidRequest("min_tokens is more than max_tokens.", param="min_tokens")
+
+
+def _check_inputs(name: str, inputs: list[tuple[Tokens, int]], capacity: Capacity) -> None:
+    if not 0 < len(inputs) <= MAX_INPUTS:
+        raise InvalidRequest(f"{name} must have from 1 to {MAX_INPUTS} items.", param=name)
+    for index, (tokens, output) in enumerate(inputs):
+        item = f"{name}[{index}]" if len(inputs) > 1 else name
+        if not tokens.billed:
+            raise InvalidRequest(f"{item} is empty.", param=item)
+        check_length(len(tokens), capacity.max_model_len, output=output, item=item)
+        check_ids(tokens.ids, capacity.vocab_size, item)
+
+
+class Backlog:
+    """Bounds the work that a backend holds, queued or running. One tenant can fill only half of it."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._by_tenant: Counter[str] = Counter()
+        self.held = 0
+
+    @contextmanager
+    def hold(self, tenant: str, count: int) -> Iterator[None]:
+        # A tenant with nothing here may always bring one request, so the largest allowed one can run.
+        over_share = self._by_tenant[tenant] > 0 and self._by_tenant[tenant] + count > self._limit // 2
+        if over_share or self.held >= self._limit:
+            raise Unavailable("The queue is full. Try again shortly.", code="queue_full")
+        self._by_tenant[tenant] += count
+        self.held += count
+        try:
+            yield
+        finally:
+            self.held -= count
+            self._by_tenant[tenant] -= count
+            if not self._by_tenant[tenant]:
+                del self._by_tenant[tenant]

@@ -1,0 +1,76 @@
+"""The contract between the API and whatever runs a model. Every method is called on the event loop."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partywall.core.admission import Admitted, Capacity
+from partywall.core.jobs import Event, Generation, Pooling
+from partywall.core.prefixes import SharedPrefix
+from partywall.core.scope import TenantPolicy
+
+PROMISES = {
+    "P1": "content",
+    "P2": "cache state",
+    "P3": "bits",
+    "P4": "clean pages",
+    "P5": "honest status",
+    "P6": "no tax",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """A backend's state, for the operator only. Sizes are in tokens."""
+
+    running: int = 0
+    waiting: int = 0
+    pool: int = 0
+    pinned: int = 0
+    in_use: int = 0
+    retained: Mapping[str, int] = field(default_factory=dict)  # by tenant
+    allowances: Mapping[str, int] = field(default_factory=dict)  # by tenant
+
+
+class Backend(Protocol):
+    @property
+    def capacity(self) -> Capacity:
+        """Valid once `start` has returned."""
+
+    @property
+    def promises(self) -> frozenset[str]:
+        """The keys of PROMISES that hold now."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    async def start(self) -> None:
+        """Get ready for traffic, or raise SetupError."""
+
+    async def close(self) -> None: ...
+
+    async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
+        """Learn of every tenant, since allowances are shares of one pool. Called again on each change."""
+
+    async def share(self, prefixes: Sequence[SharedPrefix]) -> None:
+        """Make these the shared prefixes, and return when they are warm. Any others are dropped."""
+
+    async def erase(self, tenant: str) -> int | None:
+        """End the tenant's work and zero its pages. Returns the tokens zeroed, or None if it can't zero."""
+
+    async def load(self) -> Load: ...
+
+
+@runtime_checkable
+class Generator(Backend, Protocol):
+    def generate(self, admitted: Admitted[Generation]) -> AsyncGenerator[Event, None]:
+        """Yield each choice's deltas and then its one ending, or raise. Closing it frees the work."""
+
+
+@runtime_checkable
+class Pooler(Backend, Protocol):
+    async def pool(self, admitted: Admitted[Pooling]) -> Sequence[NDArray[np.float32]]:
+        """Return a finite result for each input, in order, or raise. Cancelling it frees the work."""

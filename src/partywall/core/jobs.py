@@ -1,0 +1,108 @@
+"""What a backend is asked to do, and what it answers. No job carries an id that a client chose."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from partywall.core.scope import Scope
+from partywall.core.tokens import Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: Tokens
+    max_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """`n` choices for each prompt. Choice `i` continues prompt `i // n`."""
+
+    scope: Scope
+    prompts: tuple[Prompt, ...]
+    sampling: Sampling = Sampling()
+    n: int = 1
+    logprobs: int | None = None  # how many alternatives to give beside each token; None for no logprobs
+    prompt_logprobs: bool = False
+    chat: bool = False  # the output is a new message, not more of the prompt's text
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+
+@dataclass(frozen=True, slots=True)
+class Pooling:
+    """One result for each input: a vector, a vector for each token, or a classifier's logits."""
+
+    scope: Scope
+    inputs: tuple[Tokens, ...]
+    task: Literal["embed", "token_embed", "classify"]
+
+
+Job = Generation | Pooling
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """The model's own log-probability of a token, before temperature and penalties."""
+
+    token_id: int = field(repr=False)
+    value: float
+    top: tuple[tuple[int, float], ...] = field(default=(), repr=False)  # (id, value), likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """More of one choice. `usage` is that choice's so far, so a request cut short can still be metered."""
+
+    choice: int
+    usage: Usage
+    text: str = field(default="", repr=False)
+    logprobs: tuple[Logprob, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()  # from the second prompt token on; whole, in the first delta
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """The last event of a choice that succeeded. One that fails raises instead."""
+
+    choice: int
+    usage: Usage
+    reason: Literal["stop", "length"]
+
+
+Event = Delta | Ending
+
+
+def total_usage(job: Generation, by_choice: Mapping[int, Usage]) -> Usage:
+    """Each prompt counts once, as the first of its choices saw it; every output token counts."""
+    first = {choice // job.n: by_choice[choice] for choice in sorted(by_choice, reverse=True)}
+    return Usage(
+        sum(usage.prompt_tokens for usage in first.values()),
+        sum(usage.cached_tokens for usage in first.values()),
+        sum(usage.output_tokens for usage in by_choice.values()),
+    )
