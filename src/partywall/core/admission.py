@@ -1,4 +1,4 @@
-"""The gate between a request and a backend. A refusal is an exception, raised before anything is allocated."""
+"""The gate between a request and a backend. A refusal raises, before anything is allocated."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
