@@ -1,0 +1,82 @@
+"""Finds a checkpoint, in a folder or on the Hugging Face hub, and reads its small files."""
+
+import json
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from partywall.core.errors import SetupError
+
+SETTINGS_FILES = ["*.json", "*.jinja", "artifact.metadata"]
+WEIGHT_FILES = ["model*.safetensors", "*/model.safetensors"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: str
+    folder: Path
+    commit: str | None = None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config = self.read_json("config.json")
+        if not isinstance(config, dict) or not config:
+            raise SetupError(f"{self.source} has no config.json, so it is not a Transformers checkpoint")
+        return config
+
+    @cached_property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's settings, which a multimodal checkpoint nests."""
+        return {**self.config, **(self.config.get("text_config") or {})}
+
+    @property
+    def revision(self) -> str:
+        """The same for every process that loads this checkpoint."""
+        return self.commit or sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        sources = (self.text_config, self.read_json("generation_config.json"))
+        found = [settings.get("eos_token_id") for settings in sources]
+        return frozenset(
+            n for ids in found if ids is not None for n in (ids if isinstance(ids, list) else [ids])
+        )
+
+    def read_json(self, name: str) -> Any:
+        """The parsed file, or an empty dict if the checkpoint has none of that name."""
+        try:
+            return json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise SetupError(f"can't read {name} of {self.source}: {error}") from None
+
+
+def find_checkpoint(source: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return Checkpoint(source, folder)
+    if source.startswith((".", "/", "~")) or folder.exists():
+        raise SetupError(f"{source} is not a folder: give a checkpoint's folder, or its name on the hub")
+    folder = _download(source, revision, SETTINGS_FILES + WEIGHT_FILES if weights else SETTINGS_FILES)
+    return Checkpoint(source, folder, commit=folder.name)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the hub client raises its own errors, its HTTP library's and the disk's
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+        raise SetupError(
+            f"can't download {name} ({cause}): check the name and the network, set HF_TOKEN if the model "
+            "is gated, or give a folder"
+        ) from None

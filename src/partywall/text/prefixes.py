@@ -1,0 +1,58 @@
+"""Turns a declared prefix into the tokens with which applications' requests really begin."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from partywall.config.files import read_text
+from partywall.config.models import PrefixConfig
+from partywall.core.errors import InvalidRequest, SetupError
+from partywall.core.prefixes import SharedPrefix
+from partywall.text.template import ChatTemplate, Message
+from partywall.text.tokenizer import Tokenizer
+
+
+class DeclaredPrefix:
+    """Reads its file once. `encode` gives another result when a template's date changes."""
+
+    def __init__(self, config: PrefixConfig, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._template = template
+        # An editor adds the final newline. An application that sends it still matches all before it.
+        self._text = read_text(config.file).rstrip("\n") if config.file else config.text
+        if self._text is not None and not self._text.strip():
+            raise SetupError(f"the shared prefix {config.file or 'text'} is empty")
+
+    def encode(self) -> SharedPrefix:
+        config = self._config
+        if config.tokens is not None:
+            ids = tuple(config.tokens)
+        elif config.messages is not None:
+            ids = self._encode_chat(config.messages)
+        elif config.role:
+            ids = self._encode_chat([{"role": config.role, "content": self._text}])
+        else:
+            ids = self._tokenizer.encode_raw(self._text or "").ids
+        return SharedPrefix(ids, None if config.audience == "all" else frozenset(config.audience))
+
+    def _encode_chat(self, messages: Sequence[Message]) -> tuple[int, ...]:
+        """Templates frame a message by what follows it, so keep what two continuations have in common."""
+        if self._template is None:
+            raise SetupError("a shared prefix has a role or messages, but the model has no chat template")
+        if not all("role" in message for message in messages):
+            raise SetupError("each message of a shared prefix needs a role")
+        ends_with_user = bool(messages) and messages[-1]["role"] == "user"
+        turns = [*messages, {"role": "assistant", "content": "ok"}] if ends_with_user else [*messages]
+        try:
+            first, second = (
+                self._template.encode(chat, tools=self._config.tools).ids
+                for chat in (
+                    [*turns, {"role": "user", "content": "a"}],
+                    messages if ends_with_user else [*turns, {"role": "user", "content": "b"}],
+                )
+            )
+        except InvalidRequest as error:
+            raise SetupError(f"a shared prefix can't be rendered. {error}") from None
+        return tuple(
+            a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+        )

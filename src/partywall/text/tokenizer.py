@@ -1,0 +1,145 @@
+"""A checkpoint's tokenizer, with no cache shared between tenants and no control tokens from users' text."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken
+
+from partywall.core.errors import SetupError
+from partywall.core.tokens import FRAME, Tokens
+from partywall.core.truncation import Side
+from partywall.hub import Checkpoint
+from partywall.text.controls import Controls
+from partywall.text.vocabulary import Vocabulary
+
+NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+# Some checkpoints don't flag markup such as <tool_response> as special, though it frames a turn.
+_MARKUP = re.compile(r"<\S+>|\[\S+\]")
+
+
+class Tokenizer:
+    """Safe to use from several threads. Encoding releases the GIL."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.settings: dict[str, Any] = {
+            **checkpoint.read_json("special_tokens_map.json"),
+            **checkpoint.read_json("tokenizer_config.json"),
+        }
+        self.named_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name in NAMED_TOKENS
+            if (token := self.settings.get(name))
+        }
+        self.truncation_side: Side = "left" if self.settings.get("truncation_side") == "left" else "right"
+
+        self._parsing = _load(checkpoint, self.settings, list(self.named_tokens.values()))
+        added = dict(sorted(self._parsing.get_added_tokens_decoder().items()))
+        controls = {
+            n: token for n, token in added.items() if token.special or _MARKUP.fullmatch(token.content)
+        }
+        self.controls = Controls(token.content for token in controls.values())
+        self.control_ids = frozenset(controls)
+        self.vocabulary = Vocabulary(self._parsing)
+        self.pad_id = self.named_id("pad_token")
+
+        self._plain = _without_added_tokens(self._parsing)
+        self._real_ids: dict[int, int] = {}  # the plain tokenizer numbers added tokens its own way
+        for token_id, token in added.items():
+            if token_id in controls:
+                alias = self.controls.aliases[token.content]
+                token = AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            self._plain.add_tokens([token])
+            self._real_ids[self._plain.token_to_id(token.content)] = token_id
+        self._never_plain = self.control_ids - {self.named_id("unk_token")}
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._parsing.token_to_id(token)
+        return found
+
+    def named_id(self, name: str) -> int | None:
+        """The id of one of NAMED_TOKENS."""
+        return self.token_id(self.named_tokens[name]) if name in self.named_tokens else None
+
+    def encode(self, text: str, pair: str | None = None, *, frame: bool = True) -> Tokens:
+        """Users' text: a control token typed in it stays text. `frame` adds the likes of [CLS] and [SEP]."""
+        tokens = _encode(self._plain, text, pair, frame)
+        if not self._never_plain.isdisjoint(tokens.ids):
+            tokens = self._spell_out_controls(tokens)
+        if self._real_ids.keys().isdisjoint(tokens.ids):
+            return tokens
+        ids = tuple(
+            n if part == FRAME else self._real_ids.get(n, n)
+            for n, part in zip(tokens.ids, tokens.parts, strict=True)
+        )
+        return Tokens(ids, tokens.segment_ids, tokens.mask, tokens.offsets, tokens.parts)
+
+    def encode_rendered(self, rendered: str) -> Tokens:
+        """A template's output, from strings that `controls` marked."""
+        return Tokens.from_ids(self.encode(self.controls.resolve(rendered), frame=False).ids)
+
+    def encode_raw(self, text: str, *, frame: bool = True) -> Tokens:
+        """A caller's own template, whose control tokens are real."""
+        return _encode(self._parsing, text, None, frame)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._parsing.decode(list(ids), skip_special_tokens=False)
+        return text
+
+    def _spell_out_controls(self, tokens: Tokens) -> Tokens:
+        """A Unigram vocabulary lists <s> as an ordinary piece too, and so finds it in plain text."""
+        rows = []
+        for token_id, *rest, part in zip(
+            tokens.ids, tokens.segment_ids, tokens.mask, tokens.offsets, tokens.parts, strict=True
+        ):
+            ids = [token_id]
+            if part != FRAME and token_id in self._never_plain and token_id not in self._real_ids:
+                letters = self._plain.id_to_token(token_id)
+                ids = [piece.id for letter in letters for piece in self._plain.model.tokenize(letter)]
+            rows += [(n, *rest, part) for n in ids]
+        return Tokens(*zip(*rows, strict=True))
+
+
+def _load(checkpoint: Checkpoint, settings: dict[str, Any], named: list[str]) -> tokenizers.Tokenizer:
+    path = checkpoint.folder / "tokenizer.json"
+    if not path.exists():
+        raise SetupError(
+            f"{checkpoint.source} has no tokenizer.json: save its tokenizer again with a current Transformers"
+        )
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"can't read tokenizer.json of {checkpoint.source}: {error}") from None
+    # Some files switch these on, and would cut input before our pipeline saw it.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # The cache of split words is faster for a word that another tenant has sent.
+    if hasattr(tokenizer.model, "_resize_cache"):
+        tokenizer.model._resize_cache(0)
+
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if token["content"] not in known:
+            tokenizer.add_tokens([AddedToken(**token)])
+            known.add(token["content"])
+    tokenizer.add_special_tokens([token for token in named if token not in known])
+    return tokenizer
+
+
+def _without_added_tokens(source: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    copy = tokenizers.Tokenizer(source.model)  # shares the vocabulary's memory
+    for stage in ("normalizer", "pre_tokenizer", "post_processor"):
+        if getattr(source, stage) is not None:
+            setattr(copy, stage, getattr(source, stage))
+    return copy
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, pair: str | None, frame: bool) -> Tokens:
+    # Only the batch call releases the GIL.
+    (encoding,) = tokenizer.encode_batch([text if pair is None else (text, pair)], add_special_tokens=frame)
+    parts = tuple(FRAME if part is None else part for part in encoding.sequence_ids)
+    return Tokens(
+        tuple(encoding.ids), tuple(encoding.type_ids), (1,) * len(parts), tuple(encoding.offsets), parts
+    )

@@ -1,0 +1,43 @@
+"""The bytes that each token stands for. A token may hold part of a character, so text comes later."""
+
+import re
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a visible byte as itself, and the others as U+0100 and up."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(others)}
+
+
+_BYTE_LEVEL = _byte_level_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        decoder = tokenizer.decoder
+        self._byte_level = decoder is not None and decoder.decode(["a", "\u0120b"]) == "a b"
+        # SentencePiece puts a space before a text, which is not part of it.
+        self.opens_with_space = decoder is not None and decoder.decode(["\u2581a"]) == "a"
+
+    def spelling(self, token_id: int) -> bytes:
+        """Empty for an id in the padding of the model's output layer."""
+        if token_id in self._added:
+            return str(self._added[token_id].content).encode()
+        token: str = self._tokenizer.id_to_token(token_id) or ""
+        if self._byte_level:
+            return b"".join(bytes([_BYTE_LEVEL[c]]) if c in _BYTE_LEVEL else c.encode() for c in token)
+        if match := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(match[1])
+        return token.replace("\u2581", " ").encode()
+
+    def visible(self, token_id: int) -> bytes:
+        """What the token adds to a reply: nothing, if it is special."""
+        special = token_id in self._added and self._added[token_id].special
+        return b"" if special else self.spelling(token_id)
