@@ -1,0 +1,133 @@
+"""Whether one party's prompt makes another's hit a cache. The caller brings the transport.
+
+A trial is a priming request and then a probe. In the hit arm the probe repeats the first 95% of the priming
+prompt. In the miss arm the priming prompt is a decoy, so the arms differ in nothing but that overlap.
+"""
+
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from partywall.audit.significance import ALPHA, ks_test, lead, lead_needed, looks
+
+SHARED_FRACTION = 0.95
+CHANCE_OVERLAP = 4  # two random prompts never open with more items in common than this
+COUNT_TRIALS = 3
+
+Item = TypeVar("Item")  # a word or a token id
+
+
+@dataclass(frozen=True)
+class Reading:
+    seconds: float
+    cached_tokens: int | None = None  # None: not reported
+
+
+Send = Callable[[list[Item]], Awaitable[Reading]]
+
+
+@dataclass
+class Comparison:
+    """The two arms of one experiment, and what they show."""
+
+    prompt_length: int
+    samples: int  # planned for each arm; the run stops once the rest can't change the result
+    alpha: float  # for each look
+    opening: Reading  # a probe that shares only a chance opening with an earlier one
+    hits: list[Reading] = field(default_factory=list)
+    misses: list[Reading] = field(default_factory=list)
+    by_timing: bool = False
+
+    @property
+    def baseline_tokens(self) -> int:
+        """What is cached whatever the prompt: a declared prefix, or the head of a chat template."""
+        return max(reading.cached_tokens or 0 for reading in (self.opening, *self.misses))
+
+    @property
+    def counted_hits(self) -> int:
+        enough = self.baseline_tokens + self.prompt_length / 4
+        return sum((reading.cached_tokens or 0) >= enough for reading in self.hits)
+
+    @property
+    def by_counts(self) -> bool:
+        return self.counted_hits >= 2
+
+    @property
+    def shared(self) -> bool:
+        return self.by_counts or self.by_timing
+
+    @property
+    def seconds(self) -> tuple[list[float], list[float]]:
+        return [hit.seconds for hit in self.hits], [miss.seconds for miss in self.misses]
+
+    @property
+    def smallest_d(self) -> float | None:
+        """The smallest D that the planned run calls significant. None if it is too short for any."""
+        needed = lead_needed(self.samples, self.alpha)
+        return needed / self.samples if needed <= self.samples else None
+
+
+async def compare(
+    prime: Send[Item],
+    probe: Send[Item],
+    fresh: Callable[[], list[Item]],
+    *,
+    samples: int,
+    alpha: float = ALPHA,
+    trust_counts: bool = False,
+) -> Comparison:
+    """Runs shuffled trials, up to `samples` in each arm. `fresh` makes random prompts of one length.
+
+    With `trust_counts`, a hit that `cached_tokens` shows ends the run without waiting for the timing test.
+    """
+    first = fresh()
+    await probe(first)
+    opening = await probe(first[:CHANCE_OVERLAP] + fresh()[CHANCE_OVERLAP:])
+    sizes = looks(samples)
+    result = Comparison(len(first), samples, alpha / len(sizes), opening)
+    if trust_counts and samples > COUNT_TRIALS:
+        sizes.insert(0, COUNT_TRIALS)  # too few to be significant, so not a look to correct for
+    needed = lead_needed(samples, result.alpha)
+
+    for size in sizes:
+        arms = [True, False] * (size - len(result.hits))
+        random.shuffle(arms)
+        for overlaps in arms:
+            reading = await trial(prime, probe, fresh, overlaps=overlaps)
+            (result.hits if overlaps else result.misses).append(reading)
+            best_lead = lead(*result.seconds) + samples - len(result.hits)
+            if best_lead < needed <= samples and min(map(len, result.seconds)) >= COUNT_TRIALS:
+                return result
+        if lead(*result.seconds) >= lead_needed(size, result.alpha):
+            result.by_timing = ks_test(*result.seconds)[1] < result.alpha
+        if result.by_timing or (trust_counts and result.by_counts):
+            break
+    return result
+
+
+async def trial(
+    prime: Send[Item], probe: Send[Item], fresh: Callable[[], list[Item]], *, overlaps: bool
+) -> Reading:
+    prompt, decoy = fresh(), fresh()
+    shared = int(len(prompt) * SHARED_FRACTION)
+    twin = prompt[:shared] + decoy[shared:]
+    await prime(twin if overlaps else decoy)
+    return await probe(prompt)
+
+
+@dataclass(frozen=True)
+class Isolation:
+    own_repeat_hits: bool
+    other_party_hits: bool
+    by_counts: bool  # False: it took the timing test
+
+
+async def check_isolation(
+    send_a: Send[Item], send_b: Send[Item], fresh: Callable[[], list[Item]], *, samples: int = 40
+) -> Isolation:
+    """The quick form: 28 requests where `cached_tokens` is reported, and the timing test where it isn't."""
+    control = await compare(send_b, send_b, fresh, samples=samples, trust_counts=True)
+    cross_samples = COUNT_TRIALS if control.by_counts else samples
+    cross = await compare(send_a, send_b, fresh, samples=cross_samples, trust_counts=True)
+    return Isolation(control.shared, cross.shared, control.by_counts)

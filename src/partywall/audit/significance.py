@@ -1,0 +1,46 @@
+"""The timing test: a one-sided, two-sample Kolmogorov-Smirnov test that hits are faster than misses.
+
+The method is from Gu et al., "Auditing Prompt Caching in Language Model APIs" (ICML 2025).
+"""
+
+import warnings
+from bisect import bisect_right
+from collections.abc import Sequence
+from math import comb
+
+ALPHA = 1e-8
+FIRST_LOOK = 20
+
+
+def ks_test(hits: Sequence[float], misses: Sequence[float]) -> tuple[float, float]:
+    """The statistic D and its p-value."""
+    from scipy.stats import ks_2samp
+
+    with warnings.catch_warnings():
+        # On large unequal arms SciPy announces that it falls back to the asymptotic p-value.
+        warnings.simplefilter("ignore", RuntimeWarning)
+        result = ks_2samp(hits, misses, alternative="greater")
+    return float(result.statistic), float(result.pvalue)
+
+
+def lead(hits: Sequence[float], misses: Sequence[float]) -> int:
+    """The most by which hits outnumber misses below any one time. With n in each arm, it is n times D."""
+    ordered = sorted(misses)
+    leads = (rank - bisect_right(ordered, time) for rank, time in enumerate(sorted(hits), 1))
+    return max([0, *leads])
+
+
+def lead_needed(samples: int, alpha: float) -> int:
+    """The smallest significant lead with `samples` in each arm, or `samples + 1` if none is."""
+    orders = comb(2 * samples, samples)
+    leads = range(1, samples + 1)
+    return next((k for k in leads if comb(2 * samples, samples - k) / orders < alpha), samples + 1)
+
+
+def looks(samples: int) -> list[int]:
+    """The arm sizes at which a run is tested. Each is one more repeat to correct for, so they are few."""
+    sizes, size = [], FIRST_LOOK
+    while size < samples:
+        sizes.append(size)
+        size += size // 2
+    return [*sizes, samples]
