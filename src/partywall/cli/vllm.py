@@ -1,0 +1,148 @@
+"""`partywall vllm`: starts stock vLLM with the plug-in, and keeps it told of the shared prefixes."""
+
+import importlib.metadata
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from partywall.core.errors import InvalidRequest, SetupError
+from partywall.vllm_plugin.settings import FOLDER_VARIABLE, Handover, Settings
+from partywall.vllm_plugin.support import SCHEDULER, TESTED_VERSION, WORKER_EXTENSION, check_version
+
+if TYPE_CHECKING:
+    from partywall.config.models import ModelConfig
+
+REFRESH_SECONDS = 2.0  # how long after midnight a prefix may still hold yesterday's date
+
+_PLUGIN_FLAGS = {"--scheduler-cls": SCHEDULER, "--worker-extension-cls": WORKER_EXTENSION}
+
+
+def command(
+    config: Annotated[Path, typer.Option(metavar="FILE", help="The gateway's config file.")],
+    args: Annotated[
+        list[str] | None, typer.Argument(metavar="-- [ARGS]", help="Flags for `vllm serve`.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which of its models to serve, if several use vLLM.")
+    ] = None,
+) -> None:
+    """Start vLLM with shared prefixes, an allowance for each tenant, and zeroed pages."""
+    from partywall.config.loading import load_config
+
+    chosen = _choose(load_config(config).models, model, config)
+    arguments = _vllm_arguments(chosen, args or [])
+    _check_installed()
+    current_settings = _settings_source(chosen)
+    with tempfile.TemporaryDirectory(prefix="partywall-vllm-") as folder:
+        status = _supervise(arguments, Path(folder), current_settings)
+    raise typer.Exit(status)
+
+
+def _choose(models: "Sequence[ModelConfig]", name: str | None, file: Path) -> "ModelConfig":
+    if name is not None:
+        found = [model for model in models if model.name == name]
+    else:
+        found = [model for model in models if model.upstream and model.upstream.kind == "vllm"] or [*models]
+    if len(found) != 1:
+        names = ", ".join(model.name for model in models)
+        raise SetupError(
+            f"give --model one of the models in {file}: {names}" if models else f"{file} has no models"
+        )
+    return found[0]
+
+
+def _vllm_arguments(model: "ModelConfig", args: Sequence[str]) -> list[str]:
+    if args and not args[0].startswith("-"):
+        raise SetupError(
+            f"the model comes from the config file: drop {args[0]!r}, and give only flags after --"
+        )
+    given = {arg.partition("=")[0].replace("_", "-") for arg in args}
+    if taken := sorted(given & _PLUGIN_FLAGS.keys()):
+        raise SetupError(f"the plug-in sets {taken[0]} itself: drop it")
+    defaults = {
+        # vLLM would listen on every interface, and whoever reaches it can claim to be any tenant.
+        "--host": ["127.0.0.1"],
+        "--served-model-name": [*dict.fromkeys([model.name, model.source])],
+        "--revision": [model.revision] if model.revision else [],
+        "--max-model-len": [str(model.max_model_len)] if model.max_model_len else [],
+    }
+    return [
+        "serve",
+        model.source,
+        *(
+            part
+            for flag, values in defaults.items()
+            if values and flag not in given
+            for part in (flag, *values)
+        ),
+        *args,
+        "--enable-prompt-tokens-details",
+        *(part for flag in _PLUGIN_FLAGS.items() for part in flag),
+    ]
+
+
+def _check_installed() -> None:
+    try:
+        check_version(importlib.metadata.version("vllm"))
+    except importlib.metadata.PackageNotFoundError:
+        raise SetupError(f"vLLM is not installed beside partywall: install vllm=={TESTED_VERSION}") from None
+
+
+def _settings_source(model: "ModelConfig") -> Callable[[], Settings]:
+    """The function gives other prefixes when a template's date has changed."""
+    from partywall.core.admission import check_ids
+    from partywall.hub import find_checkpoint
+    from partywall.text.prefixes import DeclaredPrefix
+    from partywall.text.template import ChatTemplate
+    from partywall.text.tokenizer import Tokenizer
+
+    checkpoint = find_checkpoint(model.source, model.revision, weights=False)
+    tokenizer = Tokenizer(checkpoint)
+    template = ChatTemplate.load(checkpoint, tokenizer)
+    declared = [DeclaredPrefix(prefix, tokenizer, template) for prefix in model.shared_prefixes]
+
+    def encode() -> Settings:
+        return Settings(tuple(prefix.encode() for prefix in declared), model.eviction, model.working_share)
+
+    first = encode()
+    try:
+        for prefix in first.prefixes:
+            check_ids(prefix.ids, checkpoint.text_config.get("vocab_size", 2**32), "a shared prefix")
+    except InvalidRequest as error:
+        raise SetupError(str(error)) from None
+    return encode if template and "strftime_now" in template.source else lambda: first
+
+
+def _supervise(arguments: Sequence[str], folder: Path, current_settings: Callable[[], Settings]) -> int:
+    handover = Handover(folder)
+    handover.write(settings := current_settings())
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments],
+        env={**os.environ, FOLDER_VARIABLE: str(folder)},
+    ) as vllm:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: vllm.send_signal(number))
+        try:
+            while _still_runs(vllm):
+                if (latest := current_settings()) != settings:
+                    handover.write(settings := latest)
+        finally:
+            vllm.terminate()
+    if refusal := handover.refusal():
+        raise refusal
+    return vllm.returncode if vllm.returncode >= 0 else 128 - vllm.returncode
+
+
+def _still_runs(process: "subprocess.Popen[bytes]") -> bool:
+    try:
+        process.wait(REFRESH_SECONDS)
+    except subprocess.TimeoutExpired:
+        return True
+    return False

@@ -1,0 +1,62 @@
+"""What `partywall vllm` and the scheduler tell each other, through a private folder."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from partywall.core.errors import SetupError
+from partywall.core.prefixes import SharedPrefix
+from partywall.core.retention import Eviction
+
+FOLDER_VARIABLE = "PARTYWALL_VLLM_FOLDER"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    prefixes: tuple[SharedPrefix, ...] = ()
+    eviction: Eviction = "reserved"
+    working_share: float = 0.5
+
+
+class Handover:
+    def __init__(self, folder: Path) -> None:
+        self._settings = folder / "settings.json"
+        self._refusal = folder / "refusal.txt"
+        self._seen: tuple[int, int] | None = None
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        if FOLDER_VARIABLE not in os.environ:
+            raise SetupError("the plug-in has no settings: start vLLM with `partywall vllm`")
+        return cls(Path(os.environ[FOLDER_VARIABLE]))
+
+    def write(self, settings: Settings) -> None:
+        prefixes = [
+            (prefix.ids, None if prefix.audience is None else sorted(prefix.audience))
+            for prefix in settings.prefixes
+        ]
+        draft = self._settings.with_suffix(".draft")
+        draft.write_text(json.dumps([prefixes, settings.eviction, settings.working_share]))
+        draft.replace(self._settings)
+
+    def read_if_new(self) -> Settings | None:
+        """The settings, if they were written since the last call. Otherwise this costs one `stat`."""
+        try:
+            stat = self._settings.stat()
+            if self._seen == (stat.st_ino, stat.st_mtime_ns):
+                return None
+            prefixes, eviction, working_share = json.loads(self._settings.read_bytes())
+        except FileNotFoundError:  # a cleaner of temporary files must not stop a running server
+            return None
+        self._seen = stat.st_ino, stat.st_mtime_ns
+        shared = (SharedPrefix(tuple(ids), None if to is None else frozenset(to)) for ids, to in prefixes)
+        return Settings(tuple(shared), eviction, working_share)
+
+    def refuse(self, error: SetupError) -> None:
+        """Leave the reason for the launcher to print, since vLLM buries it in tracebacks."""
+        self._refusal.write_text(str(error))
+
+    def refusal(self) -> SetupError | None:
+        return SetupError(self._refusal.read_text()) if self._refusal.exists() else None
