@@ -1,14 +1,16 @@
 """The top level of the config file."""
 
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from partywall.config.models import ModelConfig
+from partywall.config.monitor import MonitorConfig
 from partywall.config.section import Section
 
 DEFAULT_DATA_DIR = Path("partywall-data")
+DEFAULT_STORE_GRACE = 5.0
 
 
 class ServerConfig(Section):
@@ -16,9 +18,18 @@ class ServerConfig(Section):
     data_dir: Path = DEFAULT_DATA_DIR
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
+    admin_host: str = "127.0.0.1"
     admin_port: int = Field(default=8001, ge=0, le=65535)
     threads: int | None = Field(default=None, ge=1, le=1024)
     max_body_bytes: PositiveInt = 16 * 2**20
+    database_url: str | None = Field(default=None, repr=False)  # PostgreSQL; None is SQLite in data_dir
+    valkey_url: str | None = Field(default=None, repr=False)  # None keeps the limits in this process
+    store_grace: float = Field(default=DEFAULT_STORE_GRACE, ge=0, le=3600)
+    tenant_queue: int = Field(default=1024, ge=0, le=100_000)  # requests waiting under a concurrency limit
+    drain_timeout: float = Field(default=25, ge=0, le=3600)
+    log_format: Literal["auto", "json", "text"] = "auto"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    monitor: MonitorConfig = MonitorConfig()
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

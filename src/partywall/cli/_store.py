@@ -1,0 +1,29 @@
+"""How a command finds the store."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from partywall.tenancy.store import Store
+
+DataDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The server's data folder.", show_default="partywall-data")
+]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", envvar="PARTYWALL_CONFIG", help="The server's config file."),
+]
+
+
+@contextmanager
+def open_store(data_dir: Path | None, config_file: Path | None) -> Iterator["Store"]:
+    from partywall.config.loading import load_config
+    from partywall.tenancy.store import Store
+
+    config = load_config(config_file, {"data_dir": data_dir})
+    with closing(Store.open(config.data_dir, config.database_url)) as store:
+        yield store

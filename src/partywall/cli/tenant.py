@@ -1,0 +1,139 @@
+"""`partywall tenant`: a tenant's life, from its first key to its erasure."""
+
+from typing import Annotated, Any
+
+import typer
+
+from partywall.cli._store import ConfigFile, DataDir, open_store
+from partywall.cli._tables import AsJson, print_rows, print_table
+from partywall.core.errors import SetupError
+
+app = typer.Typer(help="Add, change and remove tenants.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The tenant's name.")]
+Rpm = Annotated[str | None, typer.Option(metavar="N", help="Requests a minute, or none.")]
+Tpm = Annotated[str | None, typer.Option(metavar="N", help="Tokens a minute, or none.")]
+Concurrency = Annotated[str | None, typer.Option(metavar="N", help="Requests at once, or none. More wait.")]
+Models = Annotated[str | None, typer.Option(metavar="A,B", help="The models that it may use, or all.")]
+Weight = Annotated[float | None, typer.Option(help="Its share of a busy engine, where the others have 1.")]
+CacheTokens = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="Its cache allowance, or auto for an equal share. 0 is no reuse."),
+]
+CacheTtl = Annotated[
+    str | None, typer.Option(metavar="DURATION", help="How long idle pages stay, such as 10m.")
+]
+IsolateUsers = Annotated[bool | None, typer.Option(help="Give each of its end users a cache of their own.")]
+RotateEvery = Annotated[
+    str | None, typer.Option(metavar="DURATION", help="Rotate its scope this often, such as 24h, or never.")
+]
+
+
+@app.command()
+def add(
+    name: Name,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    concurrency: Concurrency = None,
+    models: Models = None,
+    weight: Weight = None,
+    cache_tokens: CacheTokens = None,
+    cache_ttl: CacheTtl = None,
+    isolate_users: IsolateUsers = None,
+    rotate_every: RotateEvery = None,
+    data_dir: DataDir = None,
+    config: ConfigFile = None,
+) -> None:
+    """Add a tenant and print its first key, which can't be shown again."""
+    settings = _settings(locals())
+    with open_store(data_dir, config) as store:
+        print(store.add_tenant(name, **settings))
+
+
+@app.command("list")
+def list_tenants(as_json: AsJson = False, data_dir: DataDir = None, config: ConfigFile = None) -> None:
+    """List tenants and their settings."""
+    with open_store(data_dir, config) as store:
+        rows = [tenant.describe() for tenant in store.tenants()]
+        print_rows(rows, as_json=as_json, if_none=f"No tenants in {store.database.location}.")
+
+
+@app.command("set")
+def set_tenant(
+    name: Name,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    concurrency: Concurrency = None,
+    models: Models = None,
+    weight: Weight = None,
+    cache_tokens: CacheTokens = None,
+    cache_ttl: CacheTtl = None,
+    isolate_users: IsolateUsers = None,
+    rotate_every: RotateEvery = None,
+    data_dir: DataDir = None,
+    config: ConfigFile = None,
+) -> None:
+    """Change the settings given, and keep the rest."""
+    if not (settings := _settings(locals())):
+        raise SetupError("give a setting to change, such as --rpm 600")
+    with open_store(data_dir, config) as store:
+        print_table([store.set_tenant(name, **settings).describe()])
+
+
+@app.command()
+def suspend(name: Name, data_dir: DataDir = None, config: ConfigFile = None) -> None:
+    """End a tenant's requests and refuse new ones, until it is resumed."""
+    with open_store(data_dir, config) as store:
+        typer.echo(f"Suspended {store.suspend(name).name}.", err=True)
+
+
+@app.command()
+def resume(name: Name, data_dir: DataDir = None, config: ConfigFile = None) -> None:
+    """Serve a suspended tenant again."""
+    with open_store(data_dir, config) as store:
+        typer.echo(f"Resumed {store.resume(name).name}.", err=True)
+
+
+@app.command()
+def rotate_scope(name: Name, data_dir: DataDir = None, config: ConfigFile = None) -> None:
+    """Make all that a tenant has cached unreachable. Its keys keep working."""
+    with open_store(data_dir, config) as store:
+        typer.echo(f"Rotated the scope of {store.rotate_scope(name).name}.", err=True)
+
+
+@app.command()
+def log(
+    name: Annotated[str | None, typer.Argument(help="Only this tenant's changes.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many of the latest to show.")] = 1000,
+    as_json: AsJson = False,
+    data_dir: DataDir = None,
+    config: ConfigFile = None,
+) -> None:
+    """Show the audit log: who changed which tenant or key, and when."""
+    with open_store(data_dir, config) as store:
+        print_rows(store.audit_log(name, limit), as_json=as_json, if_none="No changes.")
+
+
+def _settings(options: dict[str, Any]) -> dict[str, Any]:
+    """The settings among a command's options, as the store takes them."""
+    from partywall.tenancy.tenants import TenantSettings
+    from partywall.tenancy.times import parse_duration
+
+    settings = {name: options[name] for name in TenantSettings.model_fields if options[name] is not None}
+    unset = {"models": "all", "cache_tokens": "auto", "rotate_every": "never"}
+    for name, text in settings.items():
+        if not isinstance(text, str):
+            continue
+        flag, word = f"--{name.replace('_', '-')}", unset.get(name, "none")
+        if text.lower() == word and name != "cache_ttl":
+            settings[name] = None
+        elif name == "models":
+            settings[name] = [model.strip() for model in text.split(",")]
+        elif name in ("cache_ttl", "rotate_every"):
+            settings[name] = parse_duration(text, flag)
+        else:
+            try:
+                settings[name] = int(text)
+            except ValueError:
+                raise SetupError(f"{flag} must be a whole number, or {word}") from None
+    return settings

@@ -1,0 +1,182 @@
+"""Transactions on SQLite or PostgreSQL, with their failures put into an operator's words."""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, inspect, make_url
+from sqlalchemy.dialects import postgresql, sqlite
+
+from partywall.core.errors import SetupError
+from partywall.tenancy.schema import HEAD
+
+FILE_NAME = "partywall.db"
+TIMEOUT = 5  # seconds to wait for a lock or a connection
+
+_MIGRATION_LOCK = int.from_bytes(b"partywal")
+
+
+class StoreUnavailable(SetupError):
+    """A read or a write failed."""
+
+    code = "store_unavailable"
+
+
+class Database:
+    """Safe to use from several threads and processes. Every call blocks."""
+
+    def __init__(self, data_dir: Path, url: str | None) -> None:
+        self.is_sqlite = url is None
+        self._engine = _sqlite(data_dir) if url is None else _postgresql(url)
+        self.location = str(data_dir / FILE_NAME) if url is None else _without_credentials(self._engine.url)
+        try:
+            self._migrate()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        with self._explained(), self._engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        """A transaction that is on disk when the block ends."""
+        with self._explained(), self._engine.begin() as connection:
+            if self.is_sqlite:
+                # A transaction that reads first and asks for the lock later fails without waiting.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
+        """An INSERT that can say what to do on a conflict."""
+        return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def scrub(self) -> bool:
+        """Remove the old versions of overwritten rows from the disk. Returns whether that worked."""
+        if not self.is_sqlite:
+            return False
+        with self.read() as connection:
+            return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one().busy
+
+    def _migrate(self) -> None:
+        with self.read() as connection:
+            known = inspect(connection).has_table("alembic_version")
+            version = known and connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
+        if version == HEAD:
+            return
+        if version and version > HEAD:
+            raise SetupError(f"the store {self.location} was written by a newer partywall; upgrade this one")
+        from alembic import command, config  # slow to import, and rarely needed
+
+        with self.write() as connection:
+            if not self.is_sqlite:
+                connection.exec_driver_sql("SET LOCAL lock_timeout = '60s'")
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            scripts = config.Config(attributes={"connection": connection})
+            scripts.set_main_option("script_location", "partywall.tenancy:migrations")
+            command.upgrade(scripts, "head")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except exc.DBAPIError as error:
+            raise StoreUnavailable(f"the store {self.location} {_explain(error.orig)}") from None
+        except exc.TimeoutError:
+            raise StoreUnavailable(f"the store {self.location} has no free connection; try again") from None
+
+
+def _explain(error: BaseException | None) -> str:
+    cause = str(error).partition("\n")[0]
+    if "is locked" in cause or "lock timeout" in cause:
+        return "is locked by another process; end that process's transaction and try again"
+    if "disk is full" in cause or "No space left" in cause:
+        return "is on a full disk; free some space and try again"
+    if "disk I/O error" in cause:
+        return "can't be written: the disk is full or failing; free some space and try again"
+    if "not a database" in cause or "malformed" in cause:
+        return "is damaged; restore it from a backup"
+    return f"can't be used: {cause}"
+
+
+def _sqlite(data_dir: Path) -> Engine:
+    file = data_dir.absolute() / FILE_NAME
+    try:
+        _make_private(file)
+    except OSError as error:
+        raise SetupError(f"can't keep data in {data_dir}: {error.strerror}; set another --data-dir") from None
+    engine = create_engine(
+        URL.create("sqlite", database=str(file)),
+        connect_args={"timeout": TIMEOUT, "isolation_level": None},
+        hide_parameters=True,
+    )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        if connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+            with _alone_in(file.parent):  # SQLite does not wait its turn to change this
+                connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA secure_delete = ON")
+
+    return engine
+
+
+def _make_private(file: Path) -> None:
+    folder = file.parent
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not file.exists():
+        file.touch(mode=0o600)
+    # A folder with other things in it, or a volume that isn't ours, keeps its mode: the files are private.
+    ours = [path for path in folder.iterdir() if path.name.startswith(FILE_NAME)]
+    for path in ours:
+        with suppress(PermissionError, FileNotFoundError):
+            path.chmod(0o600)
+    if all(path.name.startswith(FILE_NAME) for path in folder.iterdir()):
+        with suppress(PermissionError):
+            folder.chmod(0o700)
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _postgresql(address: str) -> Engine:
+    try:
+        url = make_url(address)
+    except (exc.ArgumentError, ValueError):
+        url = None
+    if url is None or url.get_backend_name() not in ("postgres", "postgresql"):
+        raise SetupError("database_url must look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE")
+    timeouts = {"connect_timeout": str(TIMEOUT), "tcp_user_timeout": str(TIMEOUT * 1000)}
+    url = url.set(drivername="postgresql+psycopg", query={**timeouts, **url.query})
+    try:
+        engine = create_engine(url, pool_pre_ping=True, pool_timeout=TIMEOUT, hide_parameters=True)
+    except ImportError:
+        raise SetupError("database_url needs a driver: pip install 'partywall[postgres]'") from None
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        connection.execute(f"SET lock_timeout = '{TIMEOUT}s'")
+        connection.commit()
+
+    return engine
+
+
+def _without_credentials(url: URL) -> str:
+    return str(URL.create("postgresql", host=url.host, port=url.port, database=url.database))

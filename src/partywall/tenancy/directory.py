@@ -1,0 +1,126 @@
+"""A server's copy of the tenants and keys, so that no request waits for the store."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+
+from partywall.core.errors import Forbidden, Unauthenticated
+from partywall.core.scope import Narrowing, Scope, TenantPolicy, derive_scope
+from partywall.tenancy.health import StoreHealth
+from partywall.tenancy.keys import Key, digest_of
+from partywall.tenancy.store import Changes, Store
+from partywall.tenancy.tenants import Tenant
+
+POLL_INTERVAL = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """The tenant that a request's credential stands for."""
+
+    tenant: Tenant
+    key: Key
+
+    @property
+    def policy(self) -> TenantPolicy:
+        return self.tenant.policy
+
+    def may_use(self, model_name: str) -> bool:
+        allowed = self.tenant.settings.models
+        return allowed is None or model_name in allowed
+
+    def scope(self, model: str, narrowing: Narrowing) -> Scope:
+        """`model` names the model and its revision."""
+        tenant = self.tenant
+        epoch = tenant.epoch_at(time.time())
+        return derive_scope(tenant.policy, tenant.secret, epoch=epoch, model=model, narrowing=narrowing)
+
+
+class Directory:
+    def __init__(self, store: Store, health: StoreHealth | None = None) -> None:
+        self._store = store
+        self._health = health or StoreHealth()
+        self._revision = 0
+        self._tenants: dict[str, Tenant] = {}
+        self._keys: dict[bytes, Key] = {}
+        self._last_uses: dict[str, float] = {}
+        if changes := store.changes_since(0):
+            self._apply(changes)
+
+    @property
+    def tenants(self) -> Mapping[str, Tenant]:
+        """By name, erased ones included."""
+        return self._tenants
+
+    def policies(self) -> list[TenantPolicy]:
+        """A suspended tenant keeps its share of the cache, so that suspension moves no one's allowance."""
+        return [tenant.policy for tenant in self._tenants.values() if tenant.status != "erased"]
+
+    def authenticate(self, key: str, acting_for: str | None) -> Caller:
+        known = self._valid(digest_of(key))
+        if known.kind == "service":
+            if not acting_for:
+                raise Forbidden("A service key must name a tenant in the x-partywall-tenant header.")
+        elif known.kind != "tenant":
+            raise Unauthenticated("This key is for the admin port.")
+        elif acting_for is not None:
+            raise Forbidden("Only a service key may send the x-partywall-tenant header.")
+        caller = Caller(self._active(known.tenant or acting_for or ""), known)
+        self._health.check()
+        return caller
+
+    def authenticate_operator(self, key: str) -> Key:
+        known = self._valid(digest_of(key))
+        if known.kind not in ("admin", "viewer"):
+            raise Unauthenticated("The admin port takes only admin and viewer keys.")
+        return known
+
+    def confirm(self, caller: Caller) -> None:
+        """Raise if the caller's key was revoked, or its tenant stopped, since it was authenticated."""
+        self._active(caller.tenant.name)
+        key = self._keys.get(caller.key.digest)
+        if key is None or key.revoked_at is not None:
+            raise Unauthenticated("The API key was revoked.")
+
+    def take_last_uses(self) -> dict[str, float]:
+        """When each key, by id, was last used since this was last called."""
+        uses, self._last_uses = self._last_uses, {}
+        return uses
+
+    async def follow(self, on_change: Callable[[], Awaitable[None]]) -> None:
+        """Runs for ever. No further change is read while `on_change` runs."""
+        while True:
+            await asyncio.sleep(POLL_INTERVAL)
+            changes = None
+            with self._health.attempt("read"):
+                changes = await asyncio.to_thread(self._store.changes_since, self._revision)
+            if changes:
+                self._apply(changes)
+                await on_change()
+
+    def _apply(self, changes: Changes) -> None:
+        if changes.revision < self._revision:
+            self._tenants, self._keys = {}, {}
+        self._revision = changes.revision
+        self._tenants |= {tenant.name: tenant for tenant in changes.tenants}
+        self._keys |= {key.digest: key for key in changes.keys}
+
+    def _valid(self, digest: bytes) -> Key:
+        key, now = self._keys.get(digest), time.time()
+        if key is None:
+            raise Unauthenticated("The API key is not valid.")
+        if (status := key.status(now)) != "active":
+            raise Unauthenticated(
+                "The API key has expired." if status == "expired" else "The API key was revoked."
+            )
+        self._last_uses[key.id] = now
+        return key
+
+    def _active(self, name: str) -> Tenant:
+        tenant = self._tenants.get(name)
+        if tenant is None or tenant.status == "erased":
+            raise Forbidden("There is no such tenant.", code="unknown_tenant")
+        if tenant.status == "suspended":
+            raise Forbidden("This tenant is suspended.", code="tenant_suspended")
+        return tenant

@@ -1,0 +1,47 @@
+"""Whether a server may still take requests while its store is failing."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from partywall.config.server import DEFAULT_STORE_GRACE
+from partywall.core.errors import Unavailable
+from partywall.tenancy.database import StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+
+class StoreHealth:
+    """A server that can't read misses revocations, and one that can't write serves for free.
+
+    So either is borne for `grace` seconds, and then every request is refused until the store is back.
+    """
+
+    def __init__(self, grace: float = DEFAULT_STORE_GRACE) -> None:
+        self._grace = grace
+        self._failing_since: dict[str, float] = {}
+
+    @property
+    def ok(self) -> bool:
+        return not self._failing_since or time.monotonic() < min(self._failing_since.values()) + self._grace
+
+    def check(self) -> None:
+        if not self.ok:
+            message = "The server can't use its store of keys and usage. Try again shortly."
+            raise Unavailable(message, retry_after=5, code="store_unavailable")
+
+    @contextmanager
+    def attempt(self, access: Literal["read", "write"]) -> Iterator[None]:
+        """Note how the block's use of the store goes. A failure ends the block and goes no further."""
+        started = time.monotonic()
+        try:
+            yield
+        except StoreUnavailable as error:
+            if access not in self._failing_since:
+                self._failing_since[access] = started
+                log.error("%s", error)
+        else:
+            if self._failing_since.pop(access, None) is not None:
+                log.warning("the store can be %s again", "read" if access == "read" else "written")

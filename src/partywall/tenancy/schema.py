@@ -1,0 +1,97 @@
+"""The store's tables as they are now. Each change to them needs a migration. Times are Unix seconds."""
+
+from sqlalchemy import JSON, BigInteger, Column, Double, Index, Integer, LargeBinary, MetaData, String, Table
+
+HEAD = "0001"
+
+metadata = MetaData()
+
+_Serial = BigInteger().with_variant(Integer, "sqlite")  # SQLite numbers only an INTEGER key by itself
+
+# One row, which every change increments first. That puts changes in one order on any database, and lets
+# a server fetch just the tenants and keys whose revision is newer than its own.
+revision = Table("revision", metadata, Column("value", BigInteger, nullable=False))
+
+tenants = Table(
+    "tenants",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("status", String, nullable=False),
+    Column("settings", JSON, nullable=False),
+    Column("secret", LargeBinary, nullable=False),
+    Column("epoch", BigInteger, nullable=False),
+    Column("rotated_at", Double, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revision", BigInteger, nullable=False, index=True),
+)
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("digest", LargeBinary, nullable=False),
+    Column("kind", String, nullable=False),
+    Column("tenant", String, index=True),
+    Column("label", String, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    Column("revoked_at", Double),
+    Column("last_used_at", Double),
+    Column("revision", BigInteger, nullable=False, index=True),
+)
+
+audit_log = Table(
+    "audit_log",
+    metadata,
+    Column("revision", BigInteger, primary_key=True, autoincrement=False),
+    Column("at", Double, nullable=False),
+    Column("actor", String, nullable=False),
+    Column("action", String, nullable=False),
+    Column("tenant", String),
+    Column("detail", JSON, nullable=False),
+)
+
+usage = Table(
+    "usage",
+    metadata,
+    Column("at", Double, primary_key=True),
+    Column("request_id", String, primary_key=True),
+    Column("tenant", String, nullable=False),
+    Column("key_id", String, nullable=False),
+    Column("model", String, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("outcome", String, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+alerts = Table(
+    "alerts",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("kind", String, nullable=False),
+    Column("tenant", String),
+    Column("model", String),
+    Column("message", String, nullable=False),
+    Column("evidence", JSON, nullable=False),
+    Index("ix_alerts_at", "at"),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("holder", String, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)
+
+# What each server did about a tenant's erasure.
+erasures = Table(
+    "erasures",
+    metadata,
+    Column("tenant", String, primary_key=True),
+    Column("server", String, primary_key=True),
+    Column("report", JSON, nullable=False),
+)

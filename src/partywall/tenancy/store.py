@@ -1,0 +1,250 @@
+"""Tenants and keys. Each change is one transaction, which also writes its line of the audit log."""
+
+import getpass
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from sqlalchemy import Connection, Row, func, select
+
+from partywall.core.errors import InvalidRequest, NotFound
+from partywall.tenancy import schema
+from partywall.tenancy.database import Database
+from partywall.tenancy.keys import Key, KeyKind, digest_of, id_of, new_key
+from partywall.tenancy.tenants import Tenant, TenantSettings, is_name
+from partywall.tenancy.times import timestamp
+
+MAX_LABEL = 200
+MAX_KEY_YEARS = 100
+
+_KEYS = select(*(schema.keys.c[field.name] for field in fields(Key)))
+
+
+class Conflict(InvalidRequest):
+    """The change can't be made to the tenant as it is now."""
+
+    code = "conflict"
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    revision: int
+    tenants: list[Tenant]
+    keys: list[Key]
+
+
+class Store:
+    """Every call blocks. `actor` is who the audit log names for a change."""
+
+    def __init__(self, database: Database, actor: str) -> None:
+        self.database = database
+        self._actor = actor
+
+    @classmethod
+    def open(cls, data_dir: Path, database_url: str | None = None) -> Self:
+        return cls(Database(data_dir, database_url), f"user:{_login_name()}")
+
+    def close(self) -> None:
+        self.database.close()
+
+    def add_tenant(self, name: str, **settings: Any) -> str:
+        """Returns the tenant's first key. `settings` are the fields of TenantSettings."""
+        if not is_name(name):
+            raise InvalidRequest(
+                "a tenant's name has 1 to 64 letters, digits, dots, dashes and underscores, "
+                "starts with a letter or a digit, and is not `all`",
+                param="name",
+            )
+        values = TenantSettings().changed(settings).model_dump()
+        tenants = schema.tenants
+        with self._change("tenant.add", name) as change:
+            taken = tenants.select().where(func.lower(tenants.c.name) == name.lower())
+            if other := change.connection.execute(taken).first():
+                state = (
+                    "was erased, and its name can't be used again" if not other.secret else "already exists"
+                )
+                raise Conflict(f"tenant {other.name} {state}", param="name")
+            row = {"name": name, "status": "active", "settings": values, "secret": secrets.token_bytes(32)}
+            age = {"epoch": 0, "rotated_at": change.at, "created_at": change.at, "revision": change.revision}
+            change.connection.execute(tenants.insert(), {**row, **age})
+            change.detail |= settings
+            return change.add_key("tenant", name)
+
+    def set_tenant(self, name: str, /, **settings: Any) -> Tenant:
+        with self._change("tenant.set", name) as change:
+            tenant = change.tenant(name)
+            changed = tenant.settings.changed(settings)
+            if changed.rotate_every != tenant.settings.rotate_every:
+                # The old schedule's rotations are folded in, or a retired scope could come back.
+                change.update(name, epoch=tenant.epoch_at(change.at), rotated_at=change.at)
+            change.detail |= settings
+            return change.update(name, settings=changed.model_dump())
+
+    def suspend(self, name: str) -> Tenant:
+        with self._change("tenant.suspend", name) as change:
+            return change.update(name, status="suspended")
+
+    def resume(self, name: str) -> Tenant:
+        with self._change("tenant.resume", name) as change:
+            return change.update(name, status="active")
+
+    def rotate_scope(self, name: str) -> Tenant:
+        with self._change("tenant.rotate-scope", name) as change:
+            return change.update(
+                name, epoch=change.tenant(name).epoch_at(change.at) + 1, rotated_at=change.at
+            )
+
+    def erase(self, name: str) -> None:
+        """Revoke the keys and destroy the secret. The name stays, so that it is never used again."""
+        keys = schema.keys
+        with self._change("tenant.erase", name) as change:
+            change.update(name, status="erased", secret=b"", settings={})
+            change.connection.execute(
+                keys.update()
+                .where(keys.c.tenant == name)
+                .values(
+                    revoked_at=func.coalesce(keys.c.revoked_at, change.at), label="", revision=change.revision
+                )
+            )
+
+    def add_key(
+        self,
+        tenant: str | None,
+        *,
+        kind: KeyKind = "tenant",
+        label: str = "",
+        expires_at: float | None = None,
+    ) -> str:
+        if (kind == "tenant") != (tenant is not None):
+            raise InvalidRequest(
+                "a key is for one tenant, or is a service, admin or viewer key", param="tenant"
+            )
+        if len(label) > MAX_LABEL or not label.isprintable():
+            raise InvalidRequest(f"a label has at most {MAX_LABEL} printable characters", param="label")
+        if expires_at is not None and not 0 < expires_at - time.time() < MAX_KEY_YEARS * 365 * 86_400:
+            raise InvalidRequest(f"expires must be within the next {MAX_KEY_YEARS} years", param="expires")
+        with self._change("key.add", tenant) as change:
+            if tenant is not None:
+                change.tenant(tenant)
+            change.detail |= {"kind": kind, "expires": expires_at and timestamp(expires_at)}
+            return change.add_key(kind, tenant, label, expires_at)
+
+    def revoke_key(self, key_or_id: str) -> Key:
+        keys, text = schema.keys, key_or_id.strip()
+        named = keys.c.id == (text if text.startswith("key_") and is_name(text) else id_of(text))
+        with self._change("key.revoke", None) as change:
+            revoked_at = func.coalesce(keys.c.revoked_at, change.at)
+            change.connection.execute(
+                keys.update().where(named).values(revoked_at=revoked_at, revision=change.revision)
+            )
+            if not (row := change.connection.execute(_KEYS.where(named)).first()):
+                raise NotFound("there is no such key; `partywall key list` shows their ids")
+            change.subject, change.detail["key"] = row.tenant, row.id
+            return Key(*row)
+
+    def tenant(self, name: str) -> Tenant:
+        with self.database.read() as connection:
+            return _find(connection, name)
+
+    def tenants(self) -> list[Tenant]:
+        """By name, erased ones included."""
+        with self.database.read() as connection:
+            return [_tenant(row) for row in connection.execute(schema.tenants.select().order_by("name"))]
+
+    def keys(self, tenant: str | None = None) -> list[Key]:
+        query = _KEYS.order_by("created_at")
+        with self.database.read() as connection:
+            if tenant is not None:
+                query = query.where(schema.keys.c.tenant == _find(connection, tenant).name)
+            return [Key(*row) for row in connection.execute(query)]
+
+    def changes_since(self, known: int) -> Changes | None:
+        """None if there are none. If the store is older than `known`, as after a restore, all of it."""
+        with self.database.read() as connection:
+            revision = connection.execute(schema.revision.select()).scalar_one()
+            if revision == known:
+                return None
+            since = known if revision > known else 0
+            # Keys first: whatever is committed meanwhile, no key then arrives without its tenant.
+            keys = [Key(*row) for row in connection.execute(_KEYS.where(schema.keys.c.revision > since))]
+            rows = connection.execute(schema.tenants.select().where(schema.tenants.c.revision > since))
+            return Changes(revision, [_tenant(row) for row in rows], keys)
+
+    def audit_log(self, tenant: str | None = None, limit: int = 1000) -> list[dict[str, Any]]:
+        """The latest changes, oldest first."""
+        log = schema.audit_log
+        query = log.select().order_by(log.c.revision.desc()).limit(limit)
+        with self.database.read() as connection:
+            if tenant is not None:
+                query = query.where(log.c.tenant == _find(connection, tenant).name)
+            rows = connection.execute(query).all()
+        return [{**row._asdict(), "at": timestamp(row.at)} for row in reversed(rows)]
+
+    @contextmanager
+    def _change(self, action: str, tenant: str | None) -> Iterator["_Change"]:
+        counter = schema.revision.c.value
+        with self.database.write() as connection:
+            increment = schema.revision.update().values(value=counter + 1)
+            connection.execute(increment)
+            change = _Change(
+                connection, connection.execute(select(counter)).scalar_one(), time.time(), tenant, {}
+            )
+            yield change
+            line = {"revision": change.revision, "at": change.at, "actor": self._actor, "action": action}
+            connection.execute(
+                schema.audit_log.insert(), line | {"tenant": change.subject, "detail": change.detail}
+            )
+
+
+@dataclass(slots=True)
+class _Change:
+    connection: Connection
+    revision: int
+    at: float
+    subject: str | None
+    detail: dict[str, Any]
+
+    def tenant(self, name: str) -> Tenant:
+        tenant = _find(self.connection, name)
+        if tenant.status == "erased":
+            raise Conflict(f"tenant {name} was erased")
+        return tenant
+
+    def update(self, name: str, **values: Any) -> Tenant:
+        named = schema.tenants.c.name == self.tenant(name).name
+        self.connection.execute(schema.tenants.update().where(named), values | {"revision": self.revision})
+        return _find(self.connection, name)
+
+    def add_key(
+        self, kind: KeyKind, tenant: str | None, label: str = "", expires_at: float | None = None
+    ) -> str:
+        key = new_key()
+        row = {"id": id_of(key), "digest": digest_of(key), "kind": kind, "tenant": tenant, "label": label}
+        times = {"created_at": self.at, "expires_at": expires_at, "revision": self.revision}
+        self.connection.execute(schema.keys.insert(), {**row, **times})
+        self.detail["key"] = id_of(key)
+        return key
+
+
+def _find(connection: Connection, name: str) -> Tenant:
+    named = schema.tenants.select().where(schema.tenants.c.name == name)
+    if not (is_name(name) and (row := connection.execute(named).first())):
+        raise NotFound("there is no such tenant; `partywall tenant list` shows their names")
+    return _tenant(row)
+
+
+def _tenant(row: Row[Any]) -> Tenant:
+    settings = TenantSettings.model_validate(row.settings)
+    return Tenant(row.name, row.status, settings, row.secret, row.epoch, row.rotated_at, row.created_at)
+
+
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        return str(os.getuid())
