@@ -19,7 +19,9 @@ class OutputText:
 
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """Add a token, and return the text that it releases. Check `stopped` afterwards."""
-        data = self._vocabulary.visible(token_id)
+        return self.push_bytes(self._vocabulary.visible(token_id), may_stop=may_stop)
+
+    def push_bytes(self, data: bytes, *, may_stop: bool = True) -> str:
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
         seen = len(self._held)

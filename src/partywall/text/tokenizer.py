@@ -52,7 +52,7 @@ class Tokenizer:
                 alias = self.controls.aliases[token.content]
                 token = AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             self._plain.add_tokens([token])
-            self._real_ids[self._plain.token_to_id(token.content)] = token_id
+            self._real_ids[self._plain.token_to_id(token.content) or 0] = token_id
         self._never_plain = self.control_ids - {self.named_id("unk_token")}
 
     def token_id(self, token: str) -> int | None:
@@ -96,7 +96,7 @@ class Tokenizer:
         ):
             ids = [token_id]
             if part != FRAME and token_id in self._never_plain and token_id not in self._real_ids:
-                letters = self._plain.id_to_token(token_id)
+                letters = self._plain.id_to_token(token_id) or ""
                 ids = [piece.id for letter in letters for piece in self._plain.model.tokenize(letter)]
             rows += [(n, *rest, part) for n in ids]
         return Tokens(*zip(*rows, strict=True))
