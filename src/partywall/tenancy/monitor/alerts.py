@@ -11,7 +11,7 @@ _SUMMARIES: dict[Pattern, str] = {
     "from the last in about {differing_tokens} at most, at a point that moves",
     "sweep": "{probes} candidates in {seconds} s, of about {differing_tokens} tokens at most, "
     "in a fixed prompt of about {prompt_tokens}",
-    "salt_cycling": "{salts} repeats of a prompt of {prompt_tokens} tokens in {seconds} s, each with a new salt",
+    "salt_cycling": "{salts} repeats of a prompt of {prompt_tokens} tokens in {seconds} s, with new salts",
 }
 
 

@@ -1,8 +1,8 @@
 """Links each prompt to the latest one that is nearly the same, and scores the runs that result.
 
-A template filled with real text makes a loose cloud of prompts, of which a few happen to be close. Enumeration
-makes a tight chain. So a run gains a point for each new guess, and loses points for time and for each looser
-relative that came between two links.
+A template filled with real text makes a loose cloud of prompts, of which a few happen to be close.
+Enumeration makes a tight chain. So a run gains a point for each new guess, and loses points for time and
+for each looser relative that came between two links.
 """
 
 from typing import NamedTuple
@@ -87,7 +87,8 @@ class Trail:
         else:
             return None
         # The wider the link, the likelier it is chance, and the more a loose relative counts against it.
-        doubt = passed * (distance / NEAR) ** 2 if new_prompt else passed
+        # A repeat among loose relatives is likelier still: people often say the same few words.
+        doubt = passed * ((distance / NEAR) ** 2 if new_prompt else 2)
         score = run.score - doubt - max(0.0, now - run.at) / SECONDS_PER_POINT
         if score <= 0:
             return None

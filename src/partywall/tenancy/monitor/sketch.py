@@ -1,4 +1,4 @@
-"""Keyed sketches of a prompt: a fixed size, no token ids, and enough to tell how far apart two prompts are."""
+"""Keyed sketches of a prompt: a fixed size, no token ids, and enough to tell how far apart two are."""
 
 import struct
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def end_user(narrowing: Narrowing) -> str | None:
 class Sketcher:
     def __init__(self, key: bytes) -> None:
         self._hasher = blake2b(key=key, digest_size=8)
-        self._weights = np.frombuffer(blake2b(key=key, digest_size=8 * SHINGLE).digest(), np.uint64)
+        self._left, self._right = np.frombuffer(blake2b(key=key, digest_size=16).digest(), np.uint64) | 1
 
     def sketch(self, prompts: Sequence[Sequence[int]], narrowing: Narrowing) -> list[Sketch]:
         name = end_user(narrowing)
@@ -53,13 +53,15 @@ class Sketcher:
         salt = self._hash(ascii((narrowing.cache_salt, narrowing.prompt_cache_key)).encode())[0]
         sketches = []
         for ids in prompts:
-            packed = struct.pack(f"{len(ids)}I", *ids)  # three times as fast as NumPy's conversion
+            # Faster than NumPy's conversion. The zeros put a token at either end into four shingles too.
+            packed = struct.pack(f"<12x{len(ids)}I12x", *ids)
             sketches.append(Sketch(self._shingles(packed), len(ids), self._hash(packed), user, salt))
         return sketches
 
     def _shingles(self, packed: bytes) -> int:
-        # Multiply-shift hashing of every window; the sums wrap at 64 bits.
-        hashes = np.correlate(np.frombuffer(packed, np.uint32), self._weights, "full")
+        # Multiply-shift hashing of each shingle, read as two overlapping views of token pairs.
+        pairs = np.ndarray(len(packed) // 4 - 1, "<u8", packed, strides=4)
+        hashes = pairs[:-2] * self._left + pairs[2:] * self._right
         flips = np.bincount((hashes >> _TO_BIT).view(np.int64), minlength=_SHINGLE_BITS)
         return int.from_bytes(np.packbits(flips.astype(np.uint8) & 1).tobytes())
 

@@ -1,0 +1,1 @@
+"""Synthetic traffic for the probe monitor, fed to it in process. Nothing is sent anywhere."""
