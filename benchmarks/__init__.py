@@ -1,0 +1,1 @@
+"""Measures partywall beside its peers; see README.md."""
