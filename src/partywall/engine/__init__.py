@@ -1,0 +1,1 @@
+"""The embedded backend: runs models on the CPU of this process."""
