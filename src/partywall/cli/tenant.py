@@ -1,5 +1,7 @@
 """`partywall tenant`: a tenant's life, from its first key to its erasure."""
 
+import json
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
@@ -99,6 +101,40 @@ def rotate_scope(name: Name, data_dir: DataDir = None, config: ConfigFile = None
     """Make all that a tenant has cached unreachable. Its keys keep working."""
     with open_store(data_dir, config) as store:
         typer.echo(f"Rotated the scope of {store.rotate_scope(name).name}.", err=True)
+
+
+@app.command()
+def erase(
+    name: Name,
+    yes: Annotated[bool, typer.Option("--yes", help="Don't ask first.")] = False,
+    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for running servers to confirm.")] = 20,
+    as_json: AsJson = False,
+    data_dir: DataDir = None,
+    config: ConfigFile = None,
+) -> None:
+    """Erase a tenant for good, and print a receipt. Exits with 1 if a server has not confirmed."""
+    from partywall.config.loading import load_config
+    from partywall.tenancy import erasure
+
+    with open_store(data_dir, config) as store:
+        if store.tenant(name).status != "erased" and not yes:
+            question = f"Erase {name}? This can't be undone, and the name can't be used again."
+            typer.confirm(question, abort=True, err=True)
+        receipt = erasure.erase(store, name, load_config(config).models, wait)
+    if as_json:
+        print(json.dumps(asdict(receipt), indent=2))
+    else:
+        print(f"Tenant {name} is erased." + ("" if receipt.confirmed else " Not every server has confirmed."))
+        for title, lines in (
+            ("Erased", receipt.erased),
+            ("Only made unreachable", receipt.unreachable),
+            ("Kept", receipt.kept),
+            ("To do in the config file", receipt.config_entries),
+        ):
+            if lines:
+                print(f"\n{title}:", *lines, sep="\n  - ")
+    if not receipt.confirmed:
+        raise typer.Exit(1)
 
 
 @app.command()

@@ -3,12 +3,30 @@
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, inspect, make_url
+import orjson
+from sqlalchemy import (
+    JSON,
+    URL,
+    ColumnElement,
+    Connection,
+    Engine,
+    Table,
+    cast,
+    column,
+    create_engine,
+    event,
+    exc,
+    func,
+    inspect,
+    literal,
+    make_url,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from partywall.core.errors import SetupError
@@ -59,6 +77,21 @@ class Database:
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         """An INSERT that can say what to do on a conflict."""
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def each(self, items: Sequence[Any]) -> ColumnElement[Any]:
+        """The items as a column of JSON values, so that one statement can write them all.
+
+        A statement for each would give up the GIL each time, and wait for a busy event loop to return it.
+        """
+        text = literal(orjson.dumps(items).decode())
+        rows = func.json_each(text) if self.is_sqlite else func.json_array_elements(cast(text, JSON))
+        return rows.table_valued(column("value", JSON)).c.value
+
+    def now(self, connection: Connection) -> float:
+        """One clock for all the processes that share the store, whose own may disagree."""
+        if self.is_sqlite:
+            return time.time()
+        return float(connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())").scalar_one())
 
     def scrub(self) -> bool:
         """Remove the old versions of overwritten rows from the disk. Returns whether that worked."""

@@ -44,7 +44,7 @@ class Directory:
         self._revision = 0
         self._tenants: dict[str, Tenant] = {}
         self._keys: dict[bytes, Key] = {}
-        self._last_uses: dict[str, float] = {}
+        self._used: set[str] = set()
         if changes := store.changes_since(0):
             self._apply(changes)
 
@@ -83,10 +83,10 @@ class Directory:
         if key is None or key.revoked_at is not None:
             raise Unauthenticated("The API key was revoked.")
 
-    def take_last_uses(self) -> dict[str, float]:
-        """When each key, by id, was last used since this was last called."""
-        uses, self._last_uses = self._last_uses, {}
-        return uses
+    def take_used_keys(self) -> set[str]:
+        """The ids of the keys used since this was last called."""
+        used, self._used = self._used, set()
+        return used
 
     async def follow(self, on_change: Callable[[], Awaitable[None]]) -> None:
         """Runs for ever. No further change is read while `on_change` runs."""
@@ -107,14 +107,14 @@ class Directory:
         self._keys |= {key.digest: key for key in changes.keys}
 
     def _valid(self, digest: bytes) -> Key:
-        key, now = self._keys.get(digest), time.time()
+        key = self._keys.get(digest)
         if key is None:
             raise Unauthenticated("The API key is not valid.")
-        if (status := key.status(now)) != "active":
+        if (status := key.status(time.time())) != "active":
             raise Unauthenticated(
                 "The API key has expired." if status == "expired" else "The API key was revoked."
             )
-        self._last_uses[key.id] = now
+        self._used.add(key.id)
         return key
 
     def _active(self, name: str) -> Tenant:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, select
+from sqlalchemy import select
 
 from partywall.tenancy.schema import leases
 from partywall.tenancy.store import Store
@@ -37,7 +37,7 @@ class Leases:
         """None if the name is held, even by this process. Anyone may have had it before."""
         tenure = Tenure(name, secrets.token_hex(16), time.monotonic() + self._ttl)
         with self._database.write() as connection:
-            now = self._now(connection)
+            now = self._database.now(connection)
             ours = {"holder": tenure.token, "expires_at": now + self._ttl}
             insert = self._database.insert(leases).values(name=name, **ours)
             connection.execute(
@@ -54,7 +54,7 @@ class Leases:
         ours = leases.c.holder.in_([tenure.token for tenure in tenures])
         with self._database.write() as connection:
             connection.execute(
-                leases.update().where(ours).values(expires_at=self._now(connection) + self._ttl)
+                leases.update().where(ours).values(expires_at=self._database.now(connection) + self._ttl)
             )
             kept = set(connection.scalars(select(leases.c.holder).where(ours)))
         for tenure in tenures:
@@ -72,11 +72,5 @@ class Leases:
     def held(self, prefix: str) -> list[str]:
         """The names with this prefix that some process holds now."""
         with self._database.read() as connection:
-            live = select(leases.c.name).where(leases.c.expires_at > self._now(connection))
+            live = select(leases.c.name).where(leases.c.expires_at > self._database.now(connection))
             return sorted(connection.scalars(live.where(leases.c.name.startswith(prefix, autoescape=True))))
-
-    def _now(self, connection: Connection) -> float:
-        """One clock for all holders, whose own may disagree."""
-        if self._database.is_sqlite:
-            return time.time()
-        return float(connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())").scalar_one())

@@ -1,4 +1,4 @@
-"""The store's tables as they are now. Each change to them needs a migration. Times are Unix seconds."""
+"""The store's tables as they are now. Each change to them needs a migration. Times are Unix time."""
 
 from sqlalchemy import JSON, BigInteger, Column, Double, Index, Integer, LargeBinary, MetaData, String, Table
 
@@ -54,7 +54,7 @@ audit_log = Table(
 usage = Table(
     "usage",
     metadata,
-    Column("at", Double, primary_key=True),
+    Column("at_ms", BigInteger, primary_key=True),
     Column("request_id", String, primary_key=True),
     Column("tenant", String, nullable=False),
     Column("key_id", String, nullable=False),
@@ -73,6 +73,7 @@ alerts = Table(
     Column("at", Double, nullable=False),
     Column("kind", String, nullable=False),
     Column("tenant", String),
+    Column("user", String),
     Column("model", String),
     Column("message", String, nullable=False),
     Column("evidence", JSON, nullable=False),
@@ -87,11 +88,11 @@ leases = Table(
     Column("expires_at", Double, nullable=False),
 )
 
-# What each server did about a tenant's erasure.
+# What each server did about a tenant's erasure. The report is null until the server has done it.
 erasures = Table(
     "erasures",
     metadata,
     Column("tenant", String, primary_key=True),
     Column("server", String, primary_key=True),
-    Column("report", JSON, nullable=False),
+    Column("report", JSON(none_as_null=True)),
 )

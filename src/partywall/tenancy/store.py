@@ -4,13 +4,13 @@ import getpass
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, Row, func, literal, select
 
 from partywall.core.errors import InvalidRequest, NotFound
 from partywall.tenancy import schema
@@ -21,6 +21,7 @@ from partywall.tenancy.times import timestamp
 
 MAX_LABEL = 200
 MAX_KEY_YEARS = 100
+SERVER_LEASE = "server/"  # each running server holds a lease with this prefix
 
 _KEYS = select(*(schema.keys.c[field.name] for field in fields(Key)))
 
@@ -100,17 +101,23 @@ class Store:
             )
 
     def erase(self, name: str) -> None:
-        """Revoke the keys and destroy the secret. The name stays, so that it is never used again."""
-        keys = schema.keys
+        """Revoke the keys, destroy the secret, and ask each running server to zero the pages.
+
+        The name stays, so that it is never used again.
+        """
+        keys, leases = schema.keys, schema.leases
         with self._change("tenant.erase", name) as change:
+            execute = change.connection.execute
             change.update(name, status="erased", secret=b"", settings={})
-            change.connection.execute(
-                keys.update()
-                .where(keys.c.tenant == name)
-                .values(
-                    revoked_at=func.coalesce(keys.c.revoked_at, change.at), label="", revision=change.revision
-                )
+            revoked_at = func.coalesce(keys.c.revoked_at, change.at)
+            revoke = keys.update().values(revoked_at=revoked_at, label="", revision=change.revision)
+            execute(revoke.where(keys.c.tenant == name))
+            execute(schema.alerts.delete().where(schema.alerts.c.tenant == name))
+            running = select(literal(name), leases.c.name).where(
+                leases.c.name.startswith(SERVER_LEASE),
+                leases.c.expires_at > self.database.now(change.connection),
             )
+            execute(schema.erasures.insert().from_select(["tenant", "server"], running))
 
     def add_key(
         self,
@@ -146,6 +153,14 @@ class Store:
                 raise NotFound("there is no such key; `partywall key list` shows their ids")
             change.subject, change.detail["key"] = row.tenant, row.id
             return Key(*row)
+
+    def note_uses(self, key_ids: Iterable[str]) -> None:
+        keys = schema.keys
+        used = select(self.database.each([[key_id] for key_id in key_ids])[0].as_string())
+        # A row that another server has locked is being given the same time.
+        free = select(keys.c.id).where(keys.c.id.in_(used)).with_for_update(skip_locked=True)
+        with self.database.write() as connection:
+            connection.execute(keys.update().where(keys.c.id.in_(free)).values(last_used_at=time.time()))
 
     def tenant(self, name: str) -> Tenant:
         with self.database.read() as connection:

@@ -33,3 +33,11 @@ def parse_time(text: str, name: str, *, ahead: bool = False) -> float:
         f"{name} must look like 2026-03, 2026-03-31 or 2026-03-31T12:00Z, or be a duration such as 30d",
         param=name,
     )
+
+
+def parse_period(since: str | None, until: str | None) -> tuple[float | None, float | None]:
+    start = None if since is None else parse_time(since, "since")
+    end = None if until is None else parse_time(until, "until")
+    if start is not None and end is not None and start >= end:
+        raise InvalidRequest("until must be later than since, and is itself not included", param="until")
+    return start, end

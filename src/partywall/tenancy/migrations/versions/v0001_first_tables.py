@@ -45,7 +45,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "usage",
-        Column("at", Double, primary_key=True),
+        Column("at_ms", BigInteger, primary_key=True),
         Column("request_id", String, primary_key=True),
         Column("tenant", String, nullable=False),
         Column("key_id", String, nullable=False),
@@ -62,6 +62,7 @@ def upgrade() -> None:
         Column("at", Double, nullable=False, index=True),
         Column("kind", String, nullable=False),
         Column("tenant", String),
+        Column("user", String),
         Column("model", String),
         Column("message", String, nullable=False),
         Column("evidence", JSON, nullable=False),
@@ -76,5 +77,5 @@ def upgrade() -> None:
         "erasures",
         Column("tenant", String, primary_key=True),
         Column("server", String, primary_key=True),
-        Column("report", JSON, nullable=False),
+        Column("report", JSON(none_as_null=True)),
     )

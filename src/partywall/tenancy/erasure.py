@@ -1,0 +1,132 @@
+"""Erasing a tenant, and a receipt that claims only what running servers have confirmed."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+
+from sqlalchemy import select
+
+from partywall.config.models import ModelConfig
+from partywall.tenancy.leases import Leases
+from partywall.tenancy.schema import alerts, erasures
+from partywall.tenancy.store import SERVER_LEASE, Store
+
+DEFAULT_WAIT = 20.0
+
+
+@dataclass(frozen=True, slots=True)
+class ServerReport:
+    requests_ended: int
+    zeroed: dict[str, int | None]  # tokens by model; None where the backend can't zero
+    prefixes_dropped: dict[str, int]  # by model
+    config_entries: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    tenant: str
+    confirmed: bool  # by every server that was running
+    erased: list[str]
+    unreachable: list[str]
+    kept: list[str]
+    config_entries: list[str]
+
+
+def erase(store: Store, name: str, models: Sequence[ModelConfig], wait: float = DEFAULT_WAIT) -> Receipt:
+    """Blocks for up to `wait` seconds. For a tenant already erased, it gives the receipt as of now."""
+    if store.tenant(name).status != "erased":
+        store.erase(name)
+    deadline = time.monotonic() + wait
+    while True:
+        reports = _reports(store, name)
+        running = Leases(store, ttl=0).held(SERVER_LEASE)
+        if all(reports.get(server, True) for server in running) or time.monotonic() >= deadline:
+            return _receipt(store, name, _reports(store, name), models)
+        time.sleep(0.1)
+
+
+def awaiting(store: Store, server: str) -> list[str]:
+    """The tenants whose erasure this server has yet to confirm."""
+    query = select(erasures.c.tenant).where(erasures.c.server == server, erasures.c.report.is_(None))
+    with store.database.read() as connection:
+        return list(connection.scalars(query))
+
+
+def confirm(store: Store, tenant: str, server: str, report: ServerReport) -> None:
+    insert = store.database.insert(erasures).values(tenant=tenant, server=server, report=asdict(report))
+    with store.database.write() as connection:
+        connection.execute(alerts.delete().where(alerts.c.tenant == tenant))  # any raised since the erasure
+        connection.execute(
+            insert.on_conflict_do_update(
+                index_elements=["tenant", "server"], set_={"report": insert.excluded.report}
+            )
+        )
+
+
+def config_entries(models: Sequence[ModelConfig], tenant: str, erased: Collection[str]) -> list[str]:
+    """What the operator must still do to the config file."""
+    entries = []
+    for model in models:
+        for index, prefix in enumerate(model.shared_prefixes):
+            if prefix.audience == "all" or tenant not in prefix.audience:
+                continue
+            entry = f"shared_prefixes[{index}] of model {model.name}"
+            if any(name not in erased for name in prefix.audience):
+                entries.append(f"remove {tenant} from the audience of {entry}")
+            else:
+                entries.append(
+                    f"delete {entry}" + (f", and its file {prefix.file.absolute()}" if prefix.file else "")
+                )
+    return entries
+
+
+def _reports(store: Store, tenant: str) -> dict[str, ServerReport | None]:
+    query = erasures.select().where(erasures.c.tenant == tenant).order_by("server")
+    with store.database.read() as connection:
+        return {row.server: row.report and ServerReport(**row.report) for row in connection.execute(query)}
+
+
+def _receipt(
+    store: Store, name: str, reports: dict[str, ServerReport | None], models: Sequence[ModelConfig]
+) -> Receipt:
+    erased = [f"keys revoked: {len(store.keys(name))}", "its settings and its alerts"]
+    unreachable = []
+    kept = ["its name, which can't be used again", "its usage records and its lines of the audit log"]
+    if store.database.scrub():
+        erased.append("its secret, overwritten in the store's files")
+        kept.append("its secret, in any backup made before now")
+    elif store.database.is_sqlite:
+        kept.append(
+            "its secret, in backups, and in the write-ahead log of a busy store: erase again to clear that"
+        )
+    else:
+        erased.append("its secret, removed from the store")
+        kept.append(
+            "its secret, in PostgreSQL's dead rows, write-ahead log and backups, until they are recycled"
+        )
+
+    entries = config_entries(
+        models, name, {tenant.name for tenant in store.tenants() if tenant.status == "erased"}
+    )
+    for lease, report in reports.items():
+        server = f"server {lease.removeprefix(SERVER_LEASE)}"
+        if report is None:
+            unreachable.append(f"{server}: its cached pages; the server has not confirmed zeroing them")
+            continue
+        entries += report.config_entries
+        erased.append(f"{server}: requests ended: {report.requests_ended}")
+        for model, tokens in report.zeroed.items():
+            what = "its cached pages"
+            if dropped := report.prefixes_dropped.get(model):
+                what += f" and the shared prefixes left with no audience ({dropped})"
+            if tokens is None:
+                unreachable.append(
+                    f"{server}, model {model}: {what}, which the upstream holds until it evicts them"
+                )
+            else:
+                erased.append(f"{server}, model {model}: zeroed {what}; {tokens} tokens were its own")
+    if not reports:
+        unreachable.append(
+            "anything that an upstream still caches; no server was running, so nothing was zeroed"
+        )
+    return Receipt(name, all(reports.values()), erased, unreachable, kept, list(dict.fromkeys(entries)))

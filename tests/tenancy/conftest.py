@@ -1,0 +1,23 @@
+from contextlib import closing
+
+import pytest
+
+from partywall.tenancy.store import Store
+from tests.tenancy.services import postgresql, valkey_server  # noqa: F401
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request):
+    return None if request.param == "sqlite" else request.getfixturevalue("postgresql").new_database()
+
+
+@pytest.fixture
+def any_store(tmp_path, database_url):
+    with closing(Store.open(tmp_path / "data", database_url)) as store:
+        yield store
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store.open(tmp_path / "data")) as store:
+        yield store

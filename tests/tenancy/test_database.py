@@ -1,0 +1,125 @@
+import sqlite3
+import stat
+import subprocess
+import sys
+from contextlib import closing
+
+import psycopg
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import event
+
+from partywall.core.errors import SetupError
+from partywall.tenancy import database, schema
+from partywall.tenancy.database import StoreUnavailable
+from partywall.tenancy.directory import Directory
+from partywall.tenancy.store import Store
+from tests.tenancy.services import free_port
+
+
+def python(script, *arguments):
+    script = f"import sys\nfrom pathlib import Path\nfrom partywall.tenancy.store import Store\n{script}"
+    command = [sys.executable, "-u", "-c", script, *map(str, arguments)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def test_the_migrations_build_the_schema(any_store):
+    with any_store.database.read() as connection:
+        migrated = MigrationContext.configure(connection)
+        assert migrated.get_current_revision() == schema.HEAD
+        assert compare_metadata(migrated, schema.metadata) == []
+
+
+def test_a_current_store_opens_without_alembic(store, tmp_path):
+    opener = python("Store.open(Path(sys.argv[1])); print('alembic' in sys.modules)", tmp_path / "data")
+    assert opener.communicate()[0] == "False\n"
+
+
+def test_processes_may_create_one_store_at_once(tmp_path, database_url):
+    script = "import alembic.command; print(); input()\n"
+    script += "Store.open(Path(sys.argv[1]), sys.argv[2] or None).add_tenant(sys.argv[3])"
+    openers = [python(script, tmp_path, database_url or "", name) for name in "abc"]
+    for opener in openers:
+        opener.stdout.readline()
+    for opener in openers:
+        opener.stdin.write("\n")
+        opener.stdin.flush()
+    assert [opener.wait() for opener in openers] == [0, 0, 0]
+    with closing(Store.open(tmp_path, database_url)) as store:
+        assert [tenant.name for tenant in store.tenants()] == ["a", "b", "c"]
+        assert [line["revision"] for line in store.audit_log()] == [1, 2, 3]
+
+
+def test_a_newer_store_is_refused(store, tmp_path):
+    with store.database.write() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(SetupError, match="newer partywall"):
+        Store.open(tmp_path / "data")
+
+
+@pytest.mark.parametrize(("stranger", "mode"), [(None, 0o700), ("notes.txt", 0o755)])
+def test_the_store_is_private_to_its_owner(tmp_path, stranger, mode):
+    tmp_path.chmod(0o755)
+    if stranger:
+        (tmp_path / stranger).touch()
+    with closing(Store.open(tmp_path)) as store:
+        store.add_tenant("acme")
+        assert [stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("partywall.db*")] == [0o600] * 3
+    assert stat.S_IMODE(tmp_path.stat().st_mode) == mode
+
+
+def test_a_kill_loses_no_acknowledged_change(tmp_path):
+    writer = python(
+        "s = Store.open(Path(sys.argv[1]))\nfor i in range(10**6): print(s.add_tenant(f't{i}'))", tmp_path
+    )
+    keys = [writer.stdout.readline() for _ in range(20)]
+    writer.kill()
+    keys += [line for line in writer.stdout if line.endswith("\n")]
+    writer.wait()
+    with closing(Store.open(tmp_path)) as store:
+        directory = Directory(store)
+        assert [directory.authenticate(key.strip(), None).policy.name for key in keys] == [
+            f"t{i}" for i in range(len(keys))
+        ]
+        assert len(store.tenants()) == len(store.keys()) == len(store.audit_log())
+
+
+def test_a_lock_is_named_and_changes_nothing(tmp_path, database_url, monkeypatch):
+    monkeypatch.setattr(database, "TIMEOUT", 1)
+    with closing(Store.open(tmp_path, database_url)) as store:
+        other = psycopg.connect(database_url) if database_url else sqlite3.connect(tmp_path / "partywall.db")
+        with closing(other):
+            other.execute("UPDATE revision SET value = value")
+            with pytest.raises(StoreUnavailable, match="is locked by another process"):
+                store.add_tenant("acme")
+        assert store.tenants() == []
+        assert store.add_tenant("acme")
+
+
+def test_a_full_disk_is_named_and_leaves_no_half_change(store):
+    def fill(connection, *_):
+        connection.execute("PRAGMA max_page_count = 1")  # SQLite then fails as it does on ENOSPC
+
+    event.listen(store.database._engine, "checkout", fill)
+    keys = []
+    with pytest.raises(StoreUnavailable, match="full disk"):
+        keys.extend(store.add_tenant(f"t{index}") for index in range(1000))
+    assert len(store.tenants()) == len(store.keys()) == len(store.audit_log()) == len(keys)
+
+
+def test_what_cannot_be_opened_gets_one_line(tmp_path):
+    (tmp_path / "partywall.db").write_text("Not a database. " * 100)
+    with pytest.raises(SetupError, match="damaged"):
+        Store.open(tmp_path)
+    with pytest.raises(SetupError, match="set another --data-dir"):
+        Store.open(tmp_path / "partywall.db")
+    for url in (
+        "mysql://me:hunter2@127.0.0.1/x",
+        "hunter2",
+        f"postgres://me:hunter2@127.0.0.1:{free_port()}/x",
+    ):
+        with pytest.raises(SetupError, match="postgresql://") as caught:
+            Store.open(tmp_path, url)
+        assert "hunter2" not in str(caught.value)
+        assert "\n" not in str(caught.value)
