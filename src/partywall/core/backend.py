@@ -58,6 +58,9 @@ class Backend(Protocol):
     async def share(self, prefixes: Sequence[SharedPrefix]) -> None:
         """Make these the shared prefixes, and return when they are warm. Any others are dropped."""
 
+    def shared_tokens(self, prefix: SharedPrefix) -> int:
+        """How many of a prefix's tokens its audience really shares: whole pages, or none."""
+
     async def erase(self, tenant: str) -> int | None:
         """End the tenant's work and zero its pages. Returns the tokens zeroed, or None if it can't zero."""
 

@@ -42,10 +42,11 @@ class Retention(Generic[PageT]):
         for page in reversed(list(pages)):
             self._expiries.setdefault(tenant, OrderedDict())[page] = expiry
             self._tenants[page] = tenant
-        evicted = self._trim(tenant)
-        while len(self._tenants) > self._capacity:
-            evicted.append(self.take(next(iter(self._tenants))))
-        return evicted
+        return self._trim(tenant) + self.resize(self._capacity)
+
+    def resize(self, capacity: int) -> list[PageT]:
+        self._capacity = capacity
+        return [self.take(next(iter(self._tenants))) for _ in range(len(self._tenants) - capacity)]
 
     def take(self, page: PageT) -> PageT:
         """Stop retaining a page."""

@@ -86,17 +86,23 @@ class Decoder:
         heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
         weights, biases = zip(
             *(
-                self._take(f"{name}.self_attn.{part}_proj", count * config.head_dim, config.hidden, config.qkv_bias)
+                self._take(
+                    f"{name}.self_attn.{part}_proj", count * config.head_dim, config.hidden, config.qkv_bias
+                )
                 for part, count in heads.items()
             ),
             strict=True,
         )
-        output = self._take(f"{name}.self_attn.o_proj", config.hidden, self._attended.width, config.output_bias)
+        output = self._take(
+            f"{name}.self_attn.o_proj", config.hidden, self._attended.width, config.output_bias
+        )
 
         self._add_norm(program, f"{name}.input_layernorm")
         linear(program, self._normed, self._pack(np.concatenate(weights), np.concatenate(biases)), qkv)
         if config.head_norms:
-            norms = [self._weights.take(f"{name}.self_attn.{part}_norm.weight", config.head_dim) for part in "qk"]
+            norms = [
+                self._weights.take(f"{name}.self_attn.{part}_norm.weight", config.head_dim) for part in "qk"
+            ]
             norm_heads(program, qkv, np.repeat(norms, [heads["q"], heads["k"]], axis=0), config.norm_epsilon)
         rotate(program, qkv, heads["q"] + heads["k"], self._rotations, self._placement.positions)
         write_kv(program, qkv, self._kv, layer, self._placement)
@@ -125,7 +131,9 @@ class Decoder:
         weight = self._weights.take(f"{name}.weight", self._config.hidden)
         rms_norm(program, self._x, weight, self._config.norm_epsilon, self._normed, picks)
 
-    def _take(self, name: str, outputs: int, inputs: int, bias: bool = False) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _take(
+        self, name: str, outputs: int, inputs: int, bias: bool = False
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         weight = self._weights.take(f"{name}.weight", outputs, inputs)
         return weight, self._weights.take(f"{name}.bias", outputs) if bias else np.zeros(outputs, np.float32)
 

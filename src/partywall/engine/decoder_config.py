@@ -47,7 +47,7 @@ class DecoderConfig:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        architecture = (checkpoint.config.get("architectures") or ["(none named)"])[0]
+        architecture = checkpoint.architecture
         if architecture not in _DEFAULTS:
             raise unsupported(checkpoint, f"its architecture is {architecture}")
         config = _DEFAULTS[architecture] | checkpoint.config

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,12 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def size(self, *, int8: bool = False) -> int:
+        """About how many bytes the weights take once they are loaded."""
+        if int8:
+            return sum(prod(self.shape(name)) for name in self._files) * 17 // 16
+        return sum(path.stat().st_size for path in set(self._files.values()))
+
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._files:
             raise unsupported(self._checkpoint, f"the tensor {name} is missing")
@@ -45,7 +52,9 @@ class Weights:
 
     def take(self, name: str, *shape: int) -> NDArray[Any]:
         if (found := self.shape(name)) != shape:
-            raise unsupported(self._checkpoint, f"the tensor {name} is {found}, where its config implies {shape}")
+            raise unsupported(
+                self._checkpoint, f"the tensor {name} is {found}, where its config implies {shape}"
+            )
         self._unused.discard(name)
         # Opened anew each time, so that the mapped file doesn't stay resident beside our copy.
         with self._open(self._files[name]) as file:

@@ -35,7 +35,13 @@ _PEAK, _WEIGHT, _OUTPUT = 0, LANES, 2 * LANES
 
 
 def attend(
-    program: Program, qkv: Rows, kv: KVPages, layer: int, placement: Placement, out: Rows, window: int | None = None
+    program: Program,
+    qkv: Rows,
+    kv: KVPages,
+    layer: int,
+    placement: Placement,
+    out: Rows,
+    window: int | None = None,
 ) -> None:
     """With a `window`, a row sees only that many of the latest positions."""
     layout = kv.layout
@@ -53,7 +59,8 @@ def attend(
 def _attend(
     part: int, parts: int, rows: int, scratch: Pointer,
     qkv: Pointer, qkv_stride: int, out: Pointer, out_stride: int, kv_heads: int, group: int, head_dim: int,
-    memory: Pointer, page_stride: int, padded_dim: int, visible: Pointer, tables: Pointer, pages: Pointer, window: int,
+    memory: Pointer, page_stride: int, padded_dim: int,
+    visible: Pointer, tables: Pointer, pages: Pointer, window: int,
 ) -> None:  # fmt: skip
     width = -(-head_dim // _NARROW) * _NARROW
     queries, states, state_size = at(scratch, _QUERIES), at(scratch, _STATES), _OUTPUT + width
@@ -67,7 +74,9 @@ def _attend(
         head_memory = at(memory, kv_head * 2 * PAGE_TOKENS * padded_dim)
 
         for query in range(count * group):
-            source = at(qkv, (first + query // group) * qkv_stride + (kv_head * group + query % group) * head_dim)
+            source = at(
+                qkv, (first + query // group) * qkv_stride + (kv_head * group + query % group) * head_dim
+            )
             for i in range(0, head_dim, LANES):
                 store(queries, query * width + i, load(source, i, LANES) * scale)
             for i in range(0, state_size, LANES):
@@ -93,7 +102,9 @@ def _attend(
 
         for query in range(count * group):
             state = at(states, query * state_size)
-            target = at(out, (first + query // group) * out_stride + (kv_head * group + query % group) * head_dim)
+            target = at(
+                out, (first + query // group) * out_stride + (kv_head * group + query % group) * head_dim
+            )
             inverse = np.float32(1) / total(load(state, _WEIGHT, LANES))
             for i in range(head_dim):
                 target[i] = state[_OUTPUT + i] * inverse
@@ -157,7 +168,14 @@ def _attend_to_span(
     for query in range(count):
         seen = visible[query // group] - span
         scores = at(scratch, _SCORES + query * _SPAN)
-        _weigh(scores, keys, min(max(seen - window, 0), keys), max(seen, 0), at(states, query * state_size), width)
+        _weigh(
+            scores,
+            keys,
+            min(max(seen - window, 0), keys),
+            max(seen, 0),
+            at(states, query * state_size),
+            width,
+        )
 
     for tile in range(tiles):
         first, end = share(count, tile, tiles)

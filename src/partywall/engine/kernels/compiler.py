@@ -33,7 +33,9 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def compile_kernel(function: Callable[..., None], parameters: tuple[Any, ...]) -> Any:
     """Machine code with a C signature. A parameter is `int`, or the dtype that a pointer points to."""
-    signature = [types.int64 if kind is int else types.CPointer(numba.from_dtype(kind)) for kind in parameters]
+    signature = [
+        types.int64 if kind is int else types.CPointer(numba.from_dtype(kind)) for kind in parameters
+    ]
     return numba.cfunc(types.void(*signature), cache=True, **_OPTIONS)(function)
 
 
@@ -45,7 +47,9 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 @intrinsic
 def at(_: Any, pointer: Any, offset: Any) -> Any:
-    return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(args[0], args[1:])
+    return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(
+        args[0], args[1:]
+    )
 
 
 @intrinsic

@@ -19,7 +19,9 @@ def norm_heads(program: Program, qkv: Rows, weights: NDArray[Any], epsilon: floa
     program.add(_norm_heads, qkv.padded, qkv.stride, *weights.shape, *arrays)
 
 
-def rotate(program: Program, qkv: Rows, heads: int, table: NDArray[np.float32], positions: NDArray[np.int32]) -> None:
+def rotate(
+    program: Program, qkv: Rows, heads: int, table: NDArray[np.float32], positions: NDArray[np.int32]
+) -> None:
     """Rotate the first `heads` of each row in place. A row of `table` is a position's cosines, then sines."""
     program.add(_rotate, qkv.padded, qkv.stride, heads, table.shape[1], table, positions)
 

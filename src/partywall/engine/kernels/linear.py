@@ -69,7 +69,9 @@ def _linear(
             else:
                 _product(height, (sums, PANEL, a, x_stride, b, width, inputs, ahead, pace))
             for i in range(height):
-                _finish(at(sums, i * PANEL), at(bias, panel * PANEL), at(out, (row + i) * out_stride), panel, then)
+                _finish(
+                    at(sums, i * PANEL), at(bias, panel * PANEL), at(out, (row + i) * out_stride), panel, then
+                )
 
 
 @routine
@@ -88,7 +90,17 @@ def _scaled_product(
     for k in range(0, inputs, INT8_GROUP):
         depth = min(INT8_GROUP, inputs - k)
         _clear(group_sums, height)
-        operands = (group_sums, PANEL, at(a, k), a_stride, at(b, k * width), width, depth, at(ahead, k * pace), pace)
+        operands = (
+            group_sums,
+            PANEL,
+            at(a, k),
+            a_stride,
+            at(b, k * width),
+            width,
+            depth,
+            at(ahead, k * pace),
+            pace,
+        )
         _product(height, operands)
         scale = load(scales, k // INT8_GROUP * PANEL, PANEL)
         for i in range(0, height * PANEL, PANEL):

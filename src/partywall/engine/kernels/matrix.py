@@ -27,7 +27,9 @@ class Matrix:
     outputs: int
 
     @classmethod
-    def pack(cls, arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None, *, int8: bool = False) -> Self:
+    def pack(
+        cls, arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None, *, int8: bool = False
+    ) -> Self:
         outputs, inputs = weight.shape
         count = -(-outputs // PANEL)
         if int8:

@@ -13,7 +13,12 @@ from partywall.engine.kernels.vector import fma, load, splat, store, total
 
 
 def rms_norm(
-    program: Program, x: Rows, weight: NDArray[Any], epsilon: float, out: Rows, picks: NDArray[np.int32] | None = None
+    program: Program,
+    x: Rows,
+    weight: NDArray[Any],
+    epsilon: float,
+    out: Rows,
+    picks: NDArray[np.int32] | None = None,
 ) -> None:
     """Row i of `out` comes from row `picks[i]` of `x`, or from row i."""
     picks = np.arange(len(x.padded), dtype=np.int32) if picks is None else picks

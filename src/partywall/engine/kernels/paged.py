@@ -70,7 +70,10 @@ class Placement:
     def add(self, start: int, count: int, pages: Sequence[int], visible: int | None = None) -> None:
         """Append `count` rows of one sequence. Each sees up to itself, unless `visible` is given."""
         # The kernels check no bounds, so this is the last place to stop a stray write.
-        if self.rows + count > len(self.positions) or max(start + count, visible or 0) > len(pages) * PAGE_TOKENS:
+        if (
+            self.rows + count > len(self.positions)
+            or max(start + count, visible or 0) > len(pages) * PAGE_TOKENS
+        ):
             raise ValueError("the rows don't fit the batch or their pages")
         rows = slice(self.rows, self.rows + count)
         self.positions[rows] = self._counting[:count] + start

@@ -43,7 +43,9 @@ class Program:
         """Append `kernel(part, parts, rows, scratch, *arguments)`. One row can be cut into `pieces`."""
         self._arrays += [argument for argument in arguments if isinstance(argument, np.ndarray)]
         kinds = [argument.dtype if isinstance(argument, np.ndarray) else int for argument in arguments]
-        values = [argument.ctypes.data if isinstance(argument, np.ndarray) else argument for argument in arguments]
+        values = [
+            argument.ctypes.data if isinstance(argument, np.ndarray) else argument for argument in arguments
+        ]
         row = np.zeros((1, _CALL_SIZE), np.int64)
         row[0, _CODE] = compile_kernel(kernel, (int, int, int, np.dtype(np.float32), *kinds)).address
         row[0, _ARGUMENTS : _ARGUMENTS + len(values)] = values
@@ -89,10 +91,15 @@ class Team:
         while run := self._invitations.get():
             self._join(*run, scratch)
 
-    def _join(self, calls: NDArray[np.int64], counters: NDArray[np.int64], scratch: NDArray[np.float32]) -> None:
+    def _join(
+        self, calls: NDArray[np.int64], counters: NDArray[np.int64], scratch: NDArray[np.float32]
+    ) -> None:
         integers, _, _, floats = self._work.argtypes
         self._work(  # ctypes releases the GIL
-            calls.ctypes.data_as(integers), len(calls), counters.ctypes.data_as(integers), scratch.ctypes.data_as(floats)
+            calls.ctypes.data_as(integers),
+            len(calls),
+            counters.ctypes.data_as(integers),
+            scratch.ctypes.data_as(floats),
         )
 
 

@@ -90,7 +90,9 @@ def _lanewise(operands: tuple[Any, ...], emit_vectors: Callable[..., Any]) -> An
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vectors = [
-            arg if kind == result else emit_splat(builder, context.cast(builder, arg, kind, types.float32), result.width)
+            arg
+            if kind == result
+            else emit_splat(builder, context.cast(builder, arg, kind, types.float32), result.width)
             for arg, kind in zip(args, signature.args, strict=True)
         ]
         return emit_vectors(builder, *vectors)

@@ -1,0 +1,52 @@
+"""The cores and the memory that this process may use, inside a container or not."""
+
+import os
+import resource
+from math import ceil
+from pathlib import Path
+
+import psutil
+
+from partywall.core.errors import SetupError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores: a second thread on one adds no arithmetic, and more than the quota only wait."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
+    if len(quota) == 2:
+        limits.append(ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+class MemoryBudget:
+    """Memory is touched only as it is used, so a shortage would otherwise show as a kill under load."""
+
+    def __init__(self) -> None:
+        process = psutil.Process().memory_info()
+        limits = [psutil.virtual_memory().available]
+        limits += [
+            limit - process.rss for limit in _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")
+        ]
+        if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            limits.append(address_space - process.vms)
+        self.left: int = max(0, min(limits))
+
+    def claim(self, size: int, what: str, mend: str) -> None:
+        if size > self.left:
+            raise SetupError(
+                f"{what} needs {size / 1e6:,.0f} MB of memory and {self.left / 1e6:,.0f} MB is free: {mend}"
+            )
+        self.left -= size
+
+
+def _numbers(name: str) -> list[int]:
+    """The numbers in a cgroup file. "max" and -1, which mean no limit, are left out."""
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split() if word.isdigit()]
+    except OSError:
+        return []
