@@ -33,6 +33,10 @@ class Checkpoint:
         return {**self.config, **(self.config.get("text_config") or {})}
 
     @property
+    def architecture(self) -> str:
+        return str((self.config.get("architectures") or ["none named"])[0])
+
+    @property
     def revision(self) -> str:
         """The same for every process that loads this checkpoint."""
         return self.commit or sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()

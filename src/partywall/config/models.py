@@ -55,6 +55,10 @@ class ModelConfig(Section):
     max_batch_tokens: int | None = Field(default=None, ge=1, le=8192)
     max_queue: PositiveInt | None = None
 
+    @property
+    def runs_on(self) -> str:
+        return self.upstream.kind if self.upstream else "the embedded engine"
+
     @field_validator("source")
     @classmethod
     def _folder_beside_the_config_file(cls, source: str, info: ValidationInfo) -> str:

@@ -45,6 +45,14 @@ class NotFound(Refusal):
     code = "not_found"
 
 
+class WrongMethod(Refusal):
+    code = "method_not_allowed"
+
+
+class TooSlow(Refusal):
+    code = "request_timeout"
+
+
 class BodyTooLarge(Refusal):
     code = "body_too_large"
 

@@ -11,6 +11,15 @@ from partywall.text.template import ChatTemplate, Message
 from partywall.text.tokenizer import Tokenizer
 
 
+def prefix_text(config: PrefixConfig) -> str | None:
+    """None for a prefix that is given as tokens or messages."""
+    # An editor adds the final newline. An application that sends it still matches all before it.
+    text = read_text(config.file).rstrip("\n") if config.file else config.text
+    if text is not None and not text.strip():
+        raise SetupError(f"the shared prefix {config.file or 'text'} is empty")
+    return text
+
+
 class DeclaredPrefix:
     """Reads its file once. `encode` gives another result when a template's date changes."""
 
@@ -18,10 +27,7 @@ class DeclaredPrefix:
         self._config = config
         self._tokenizer = tokenizer
         self._template = template
-        # An editor adds the final newline. An application that sends it still matches all before it.
-        self._text = read_text(config.file).rstrip("\n") if config.file else config.text
-        if self._text is not None and not self._text.strip():
-            raise SetupError(f"the shared prefix {config.file or 'text'} is empty")
+        self._text = prefix_text(config)
 
     def encode(self) -> SharedPrefix:
         config = self._config

@@ -41,3 +41,11 @@ class Vocabulary:
         """What the token adds to a reply: nothing, if it is special."""
         special = token_id in self._added and self._added[token_id].special
         return b"" if special else self.spelling(token_id)
+
+    def label(self, token_id: int) -> str:
+        """The token as logprobs show it. Part of a character is shown as its bytes, as OpenAI does."""
+        spelling = self.spelling(token_id)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

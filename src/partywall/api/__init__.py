@@ -1,0 +1,1 @@
+"""HTTP: wire models, routes, streaming, and errors as statuses."""

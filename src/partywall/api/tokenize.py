@@ -1,0 +1,94 @@
+"""/tokenize and /detokenize"""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+from starlette.responses import Response
+
+from partywall.api.endpoint import Call, Endpoint
+from partywall.api.generation.messages import Messages, TemplateOptions, encode_chat
+from partywall.api.responses import JSONResponse
+from partywall.api.served import ServedModel
+from partywall.api.wire import Ids, ModelRequest
+from partywall.core.admission import check_ids
+from partywall.core.tokens import Tokens
+from partywall.core.truncation import fit
+
+
+class TokenizeRequest(ModelRequest):
+    prompt: str | None = None
+    text_pair: str | None = None
+    add_special_tokens: bool = True
+    messages: Messages | None = None
+    chat_template_kwargs: TemplateOptions = {}
+    add_generation_prompt: bool = True
+    padding: Literal["max_length", "do_not_pad"] = "do_not_pad"
+    return_token_strs: bool = False
+    return_token_type_ids: bool = False
+    return_attention_mask: bool = False
+    return_offsets_mapping: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("Send either prompt or messages")
+        if self.messages and (self.text_pair is not None or self.return_offsets_mapping):
+            raise ValueError("text_pair and return_offsets_mapping go only with prompt")
+        return self
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: Ids
+
+
+async def tokenize(call: Call, request: TokenizeRequest) -> Response:
+    """The tokens that the model would be given."""
+    model = call.catalog.find(call.exchange.caller, request.model)
+
+    def prepare() -> Response:
+        tokens = _encode(model, request)
+        fitting = model.fitting(request, pad=request.padding == "max_length")
+        # Counting is how a client learns that a text is too long, so length alone is no error here.
+        if fitting.keep is not None or fitting.pad:
+            fitted = fit(tokens, fitting, model.limit, item="messages" if request.messages else "prompt")
+            call.exchange.report_cut(fitted.cut)
+            tokens = fitted.tokens
+        body: dict[str, object] = {"count": len(tokens), "max_model_len": model.limit, "tokens": tokens.ids}
+        if request.return_token_strs:
+            body["token_strs"] = [model.tokenizer.vocabulary.label(token_id) for token_id in tokens.ids]
+        if request.return_token_type_ids:
+            body["token_type_ids"] = tokens.segment_ids
+        if request.return_attention_mask:
+            body["attention_mask"] = tokens.mask
+        if request.return_offsets_mapping:
+            body["offset_mapping"] = tokens.offsets
+        return JSONResponse(body)
+
+    return await call.exchange.offload(prepare)
+
+
+async def detokenize(call: Call, request: DetokenizeRequest) -> Response:
+    """The text of some tokens."""
+    model = call.catalog.find(call.exchange.caller, request.model)
+
+    def decode() -> Response:
+        check_ids(request.tokens, model.backend.capacity.vocab_size, "tokens")
+        return JSONResponse({"prompt": model.tokenizer.decode(request.tokens)})
+
+    return await call.exchange.offload(decode)
+
+
+def _encode(model: ServedModel, request: TokenizeRequest) -> Tokens:
+    if request.messages:
+        return encode_chat(
+            model, request.messages, request.chat_template_kwargs, request.add_generation_prompt
+        )
+    if model.task == "generate" and request.text_pair is None:
+        return model.tokenizer.encode_raw(request.prompt or "", frame=request.add_special_tokens)
+    return model.tokenizer.encode(request.prompt or "", request.text_pair, frame=request.add_special_tokens)
+
+
+ENDPOINTS = [
+    Endpoint("/tokenize", tokenize, TokenizeRequest),
+    Endpoint("/detokenize", detokenize, DetokenizeRequest),
+]

@@ -1,0 +1,54 @@
+"""What `serve` prints once it is ready."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+
+from partywall.api.served import ServedModel
+from partywall.api.service import Service
+from partywall.config.server import ServerConfig
+from partywall.core.backend import PROMISES
+
+
+def announce(config: ServerConfig, service: Service, port: int, new_keys: Mapping[str, str]) -> None:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    lines = [line for model in service.models for line in _describe(model, service)]
+    if new_keys:
+        lines += ["", "Made two tenants. Their keys are shown only now:"]
+        lines += [f"  {name:<8}{key}" for name, key in new_keys.items()]
+        lines += ["", "Try it:", _curl(url, service.models[0], next(iter(new_keys.values())))]
+    else:
+        lines += ["", "For a new key, run: partywall key add TENANT"]
+    print(*lines, "", f"Ready on {url}", sep="\n", flush=True)
+
+
+def _describe(model: ServedModel, service: Service) -> Iterator[str]:
+    yield f"{model.name}: {model.task}, {model.limit} tokens, on {model.config.runs_on}"
+    for verb, held in (("keeps", True), ("does not keep", False)):
+        if promises := [
+            f"{key} {name}" for key, name in PROMISES.items() if (key in model.backend.promises) == held
+        ]:
+            yield f"  {verb} {', '.join(promises)}"
+    for index, prefix in enumerate(service.shared[model]):
+        audience = "all tenants" if prefix.audience is None else ", ".join(sorted(prefix.audience))
+        shared = model.backend.shared_tokens(prefix)
+        yield f"  shared prefix {index}: {shared} of its {len(prefix.ids)} tokens are shared with {audience}"
+        if unknown := sorted((prefix.audience or set()) - service.directory.tenants.keys()):
+            yield f"    warning: there is no tenant named {', '.join(unknown)}"
+
+
+def _curl(url: str, model: ServedModel, key: str) -> str:
+    body: dict[str, object]
+    if model.template:
+        path, body = (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 32},
+        )
+    else:
+        path, body = "/v1/completions", {"prompt": "Once upon a time", "max_tokens": 32}
+    return (
+        f"  curl {url}{path} \\\n"
+        f"    -H 'Authorization: Bearer {key}' -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(json.dumps({'model': model.name, **body}))}"
+    )

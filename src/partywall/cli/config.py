@@ -1,0 +1,29 @@
+"""partywall config"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(help="Work with a config file.", no_args_is_help=True)
+
+
+@app.command()
+def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
+    """Check a config file and the prefix files that it names. No model is loaded."""
+    from partywall.config.loading import load_config
+    from partywall.core.errors import SetupError
+    from partywall.text.prefixes import prefix_text
+
+    config = load_config(file)
+    if not config.models:
+        raise SetupError(f"{file} names no models: add a `models:` list")
+    lines = []
+    for model in config.models:
+        lines.append(f"{model.name}: {model.source} on {model.runs_on}")
+        for index, prefix in enumerate(model.shared_prefixes):
+            text = prefix_text(prefix)
+            size = "" if text is None else f"{len(text)} characters, "
+            audience = "all tenants" if prefix.audience == "all" else ", ".join(prefix.audience)
+            lines.append(f"  shared prefix {index}: {size}for {audience}")
+    print(*lines, "The config is valid.", sep="\n")

@@ -1,0 +1,38 @@
+"""partywall serve"""
+
+from typing import Annotated
+
+import typer
+
+from partywall.cli._store import ConfigFile, DataDir
+from partywall.core.errors import SetupError
+
+
+def command(
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help="Names on the hub, or folders.")
+    ] = None,
+    config_file: ConfigFile = None,
+    data_dir: DataDir = None,
+    host: Annotated[
+        str | None, typer.Option(help="The address for tenants.", show_default="127.0.0.1")
+    ] = None,
+    port: Annotated[int | None, typer.Option(help="The port for tenants.", show_default="8000")] = None,
+    admin_port: Annotated[
+        int | None, typer.Option(help="The port for the operator.", show_default="8001")
+    ] = None,
+) -> None:
+    """Serve models to tenants."""
+    from partywall.config.loading import load_config
+
+    flags = {"data_dir": data_dir, "host": host, "port": port, "admin_port": admin_port}
+    sources = [{"source": source} for source in models] if models else None
+    config = load_config(config_file, {**flags, "models": sources})
+    if not config.models:
+        raise SetupError(
+            "name a model, as in `partywall serve HuggingFaceTB/SmolLM2-135M-Instruct`, or give --config"
+        )
+
+    from partywall.cli._server import run
+
+    run(config)
