@@ -1,12 +1,50 @@
 """The `upstream` section of a model."""
 
-from typing import Literal
+from typing import Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from partywall.config.section import Section
 
 
 class UpstreamConfig(Section):
     kind: Literal["vllm", "sglang", "llama.cpp"]
-    urls: list[str] = Field(min_length=1)
+    urls: list[str] = Field(min_length=1, max_length=64)  # one for each replica
+    model: str | None = Field(default=None, min_length=1)  # vLLM's name for it; default: the first it lists
+    api_key_env: str | None = Field(default=None, min_length=1)
+    concurrency: PositiveInt = 256  # sequences that this process runs at once on each replica
+    spill_over: bool | None = None  # None: wherever that doesn't give up P2
+    serve_inconclusive: bool = False
+    accept_shared_grammar_cache: bool = False
+
+    # In seconds.
+    start_timeout: PositiveFloat = 60
+    read_timeout: PositiveFloat = 600
+    health_interval: PositiveFloat = 2
+    health_timeout: PositiveFloat = 15
+    verify_interval: PositiveFloat = 600
+
+    @field_validator("urls")
+    @classmethod
+    def _distinct_roots(cls, urls: list[str]) -> list[str]:
+        roots = [_root(url) for url in urls]
+        if repeated := [root for root in roots if roots.count(root) > 1]:
+            raise ValueError(f"{repeated[0]} is listed twice")
+        return roots
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.model and self.kind != "vllm":
+            raise ValueError(f"model is only for vllm: {self.kind} serves one model")
+        return self
+
+
+def _root(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if "@" in url:
+        raise ValueError("a URL can't hold a password: use api_key_env")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
+        raise ValueError("each must look like http://HOST:PORT")
+    # People paste the base URL that they give to an OpenAI client.
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"

@@ -1,0 +1,213 @@
+"""The backend itself: spreads an admitted job over verified replicas, and retries what hasn't started."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partywall.core.admission import Admitted, Backlog, Capacity
+from partywall.core.backend import Load
+from partywall.core.errors import Forbidden, SetupError
+from partywall.core.jobs import Ending, Event, Generation, Pooling, Usage
+from partywall.core.prefixes import SharedPrefix
+from partywall.core.salt import Salter
+from partywall.core.scope import Scope, TenantPolicy
+from partywall.core.tokens import Tokens
+from partywall.upstream.driver import Driver
+from partywall.upstream.link import Dropped, Failure, Final
+from partywall.upstream.probe import PROBE_TENANT
+from partywall.upstream.replica import Replica, Seat
+from partywall.upstream.supervisor import Fleet, Supervisor
+
+MAX_ATTEMPTS = 3
+BATCH_TOKENS = 8192
+BATCH_INPUTS = 64
+
+T = TypeVar("T")
+Work = Callable[[Callable[[T], None]], Coroutine[Any, Any, None]]  # is given a way to emit its results
+
+log = logging.getLogger(__name__)
+
+
+class Upstream:
+    def __init__(self, name: str, fleet: Fleet, driver: Driver, capacity: Capacity, max_queue: int) -> None:
+        self.capacity = capacity
+        self.replicas = fleet.replicas
+        self._name = name
+        self._fleet = fleet
+        self._driver = driver
+        self._supervisors = {replica: Supervisor(replica, fleet) for replica in fleet.replicas}
+        self._backlog = Backlog(max_queue)
+        self._outboxes: dict[asyncio.Queue[Any], str] = {}  # of the jobs in progress, with their tenants
+        self._tenants: Sequence[TenantPolicy] = ()
+        self._renew_salter()
+
+    @property
+    def ready(self) -> bool:
+        return any(replica.serving for replica in self.replicas)
+
+    @property
+    def promises(self) -> frozenset[str]:
+        serving = [replica.promises for replica in self.replicas if replica.serving]
+        confirmed = frozenset.intersection(*serving) if serving else frozenset({"P5"})
+        return confirmed - {"P2"} if self._fleet.config.spill_over else confirmed
+
+    async def start(self) -> None:
+        try:
+            await asyncio.gather(*(supervisor.start() for supervisor in self._supervisors.values()))
+            await self._wait_for_verdicts()
+        except BaseException:
+            await self.close()
+            raise
+        windows = [replica.facts.window for replica in self.replicas if replica.serving and replica.facts]
+        self._fleet.window = min(self.capacity.max_model_len, *windows)
+        self.capacity = replace(self.capacity, max_model_len=self._fleet.window)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(supervisor.close() for supervisor in self._supervisors.values()))
+
+    async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
+        self._tenants = tenants
+        self._renew_salter()
+
+    async def share(self, prefixes: Sequence[SharedPrefix]) -> None:
+        """The plug-in pins them itself, from the same config. This only confirms that it has."""
+        self._fleet.prefixes = prefixes
+        self._renew_salter()
+        for replica, supervisor in self._supervisors.items():
+            if prefixes and replica.serving and not replica.plugin:
+                log.warning(
+                    "%s can't share prefixes between tenants: that takes `partywall vllm`", replica.url
+                )
+            replica.promises -= {"P6"}
+            with suppress(Failure):  # P6 stays out until the next verification
+                await supervisor.confirm_plugin()
+
+    async def erase(self, tenant: str) -> None:
+        for outbox, owner in self._outboxes.items():
+            if owner == tenant:
+                outbox.put_nowait(Forbidden("This tenant was erased."))
+
+    async def load(self) -> Load:
+        running = sum(replica.running for replica in self.replicas)
+        return Load(running=running, waiting=self._fleet.router.waiting)
+
+    def drain(self, replica: Replica, draining: bool) -> None:
+        """A draining replica finishes what it has, and gets nothing new from this process."""
+        replica.draining = draining
+        self._fleet.router.dispatch()
+
+    def _renew_salter(self) -> None:
+        self._driver.salter = Salter([*self._tenants, PROBE_TENANT], self._fleet.prefixes)
+
+    async def _wait_for_verdicts(self) -> None:
+        """Until no replica is being verified and one serves. One that is down may still be loading."""
+        deadline = asyncio.get_running_loop().time() + self._fleet.config.start_timeout
+        while True:
+            self._fleet.changed.clear()
+            states = {replica.state for replica in self.replicas}
+            if "verifying" in states:
+                await self._fleet.changed.wait()
+                continue
+            if self.ready:
+                return
+            if "down" in states:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(deadline):
+                        await self._fleet.changed.wait()
+                    continue
+            reasons = "; ".join(f"{replica.url} {replica.reason}" for replica in self.replicas)
+            raise SetupError(f"no replica of {self._name} can serve: {reasons}")
+
+    async def _run(self, scope: Scope, works: Sequence[Work[T]]) -> AsyncGenerator[T, None]:
+        """Runs the works side by side, so a slow reader holds no seat. The first failure ends them all."""
+        outbox: asyncio.Queue[T | Exception | None] = asyncio.Queue()  # bounded by the job's size
+
+        async def run(work: Work[T]) -> None:
+            try:
+                await work(outbox.put_nowait)
+                outbox.put_nowait(None)
+            except Exception as error:
+                outbox.put_nowait(error)
+
+        with self._backlog.hold(scope.tenant.name, len(works)):
+            self._outboxes[outbox] = scope.tenant.name
+            tasks = [asyncio.create_task(run(work)) for work in works]
+            try:
+                for _ in tasks:
+                    while (item := await outbox.get()) is not None:
+                        if isinstance(item, Exception):
+                            raise item
+                        yield item
+            finally:
+                del self._outboxes[outbox]
+                for task in tasks:
+                    task.cancel()
+
+    async def _attempt(self, scope: Scope, tokens: int, work: Callable[[Seat], Awaitable[T]]) -> T:
+        router = self._fleet.router
+        failed: list[Replica] = []
+        while True:
+            seat = await router.acquire(scope, tokens, failed)
+            try:
+                return await work(seat)
+            except Failure as failure:
+                log.warning("%s %s", seat.replica.url, failure.reason)
+                self._supervisors[seat.replica].report(failure)
+                failed.append(seat.replica)
+                elsewhere = any(replica.serving and replica not in failed for replica in self.replicas)
+                again = isinstance(failure, Dropped) and seat.replica.serving
+                hopeless = isinstance(failure, Final) or len(failed) == MAX_ATTEMPTS
+                if hopeless or not (elsewhere or again):
+                    raise
+            finally:
+                router.release(seat)
+
+
+class UpstreamGenerator(Upstream):
+    def generate(self, admitted: Admitted[Generation]) -> AsyncGenerator[Event, None]:
+        job = admitted.job
+        return self._run(job.scope, [partial(self._choose, job, index) for index in range(job.choices)])
+
+    async def _choose(self, job: Generation, index: int, emit: Callable[[Event], None]) -> None:
+        self._driver.dialect.check(job)
+        prompt = job.prompts[index // job.n]
+        if not prompt.max_tokens and not job.prompt_logprobs:
+            return emit(Ending(index, Usage(len(prompt.tokens)), "length"))
+        generate = partial(self._driver.generate, job=job, index=index, emit=emit)
+        choice = await self._attempt(job.scope, len(prompt.tokens) + prompt.max_tokens, generate)
+        return emit(choice.ending())
+
+
+Results = tuple[int, list[NDArray[np.float32]]]  # a batch's number, and its results
+
+
+class UpstreamPooler(Upstream):
+    async def pool(self, admitted: Admitted[Pooling]) -> Sequence[NDArray[np.float32]]:
+        job = admitted.job
+        works = [partial(self._pool, job, *numbered) for numbered in enumerate(_batches(job.inputs))]
+        async with aclosing(self._run(job.scope, works)) as batches:
+            results = {number: vectors async for number, vectors in batches}
+        return [vector for number in range(len(works)) for vector in results[number]]
+
+    async def _pool(
+        self, job: Pooling, number: int, inputs: Sequence[Tokens], emit: Callable[[Results], None]
+    ) -> None:
+        pool = partial(self._driver.pool, job=job, inputs=inputs)
+        emit((number, await self._attempt(job.scope, sum(map(len, inputs)), pool)))
+
+
+def _batches(inputs: Sequence[Tokens]) -> Iterator[Sequence[Tokens]]:
+    start = size = 0
+    for index, tokens in enumerate(inputs):
+        if index > start and (size + tokens.billed > BATCH_TOKENS or index - start == BATCH_INPUTS):
+            yield inputs[start:index]
+            start, size = index, 0
+        size += tokens.billed
+    yield inputs[start:]

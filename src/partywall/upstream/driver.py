@@ -1,0 +1,74 @@
+"""Runs one sequence or one batch on a seat, for tenants and for verification alike."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partywall.core.errors import InvalidRequest
+from partywall.core.jobs import Delta, Generation, Pooling
+from partywall.core.salt import Salter
+from partywall.core.scope import Scope
+from partywall.core.tokens import Tokens
+from partywall.text.tokenizer import Tokenizer
+from partywall.upstream.choice import Choice
+from partywall.upstream.dialect import Call, Dialect, Placement
+from partywall.upstream.link import Failure, Final, Rejected
+from partywall.upstream.replica import Seat
+
+
+class Driver:
+    def __init__(
+        self, dialect: Dialect, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]
+    ) -> None:
+        self.dialect = dialect
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self.salter = Salter((), ())
+        self._eos_ids = eos_ids
+
+    async def generate(
+        self, seat: Seat, job: Generation, index: int, emit: Callable[[Delta], None]
+    ) -> Choice:
+        """Returns only a choice that ran to its end. A failure after its first delta is Final."""
+        seed = None if job.sampling.seed is None else job.sampling.seed + index % job.n
+        call = Call(job, job.prompts[index // job.n], seed, self._eos_ids)
+        choice = Choice(index, call, self.tokenizer.vocabulary, self.vocab_size, emit)
+        salt, slot = self._salt(seat, job.scope), seat.slot
+        placement = Placement(salt, slot.number, slot.begin(job.scope.digest)) if slot else Placement(salt)
+        path, body = self.dialect.request(call, seat.facts, placement)
+        try:
+            await seat.replica.link.stream(
+                path, body, lambda event: choice.take(self.dialect.read(event, call, placement, choice.seen))
+            )
+            choice.ending()
+        except Rejected as rejected:
+            if rejected.status == 400 and (param := self.dialect.blame(rejected, job)):
+                raise InvalidRequest(f"This model's engine refused {param}.", param=param) from None
+            raise
+        except Failure as failure:
+            raise Final(failure.reason) if choice.started else failure from None
+        finally:
+            if slot:
+                slot.end(job.scope.digest, processed=choice.started)
+        return choice
+
+    async def pool(self, seat: Seat, job: Pooling, inputs: Sequence[Tokens]) -> list[NDArray[np.float32]]:
+        pooled = await self.dialect.pool(
+            seat.replica.link, seat.facts, self._salt(seat, job.scope), job, inputs
+        )
+        if pooled.prompt_tokens != sum(tokens.billed for tokens in inputs):
+            raise Failure("cut or changed the input")
+        if len(pooled.vectors) != len(inputs) or len({len(vector) for vector in pooled.vectors}) != 1:
+            raise Failure("sent results that don't match the inputs")
+        with np.errstate(over="ignore"):
+            vectors = np.array(pooled.vectors, dtype=np.float32)
+        # llama.cpp sends zeros for an embedding that it failed to compute.
+        blank = job.task == "embed" and not vectors.any(axis=1).all()
+        if blank or not vectors.size or not np.isfinite(vectors).all():
+            raise Failure("sent a result that is empty or not finite")
+        return list(vectors)
+
+    def _salt(self, seat: Seat, scope: Scope) -> str:
+        # The plug-in's salt changes with the list of tenants, which would flush a plain cache.
+        return self.salter.salt(scope) if seat.replica.plugin else scope.digest.hex()

@@ -1,0 +1,143 @@
+"""HTTP to one replica. Whatever goes wrong on the way becomes a `Failure`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import aiohttp
+import orjson
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from partywall.core.errors import UpstreamFault
+
+MAX_REPLY_BYTES = 128 * 2**20  # one JSON reply, or one event of a stream
+CONNECT_TIMEOUT = 5.0
+KEEP_ALIVE = 3.0  # all three engines close a connection that has been idle for 5 s
+
+
+class Failure(UpstreamFault):
+    """A replica didn't do as asked. `reason` goes to tenants too, so it holds no address and no body."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The upstream {reason}.")
+        self.reason = reason
+
+
+class Unreachable(Failure):
+    pass
+
+
+class Dropped(Failure):
+    """The connection broke, which a healthy replica's idle one may do too."""
+
+
+class Unready(Failure):
+    """The engine is loading, overloaded or broken."""
+
+
+class Final(Failure):
+    """Not to be tried again: the reply has begun, or another try would end alike or take too long."""
+
+
+class Rejected(Final):
+    def __init__(self, path: str, status: int, body: bytes) -> None:
+        super().__init__(f"answered {path} with HTTP {status}")
+        self.status = status
+        self.body = body
+
+
+class Reply(BaseModel):
+    """The members of a reply that are read. No other can reach a tenant."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+
+ReplyT = TypeVar("ReplyT", bound=BaseModel)
+
+
+def parse(shape: type[ReplyT], data: bytes) -> ReplyT:
+    try:
+        return shape.model_validate_json(data)
+    except ValidationError:
+        raise Failure("sent a reply that is malformed or not finite") from None
+
+
+class Link:
+    def __init__(self, url: str, api_key: str | None, read_timeout: float) -> None:
+        self._url = url
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=read_timeout)
+        self._session: aiohttp.ClientSession | None = None
+
+    async def fetch(self, path: str, body: Mapping[str, Any] | None = None) -> bytes:
+        """The reply to a POST, or with no body to a GET."""
+        try:
+            async with await self._send(path, body) as response:
+                return await _read(response)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _failure(error) from None
+
+    async def stream(self, path: str, body: Mapping[str, Any], take: Callable[[bytes], bool]) -> None:
+        """Give `take` each server-sent event. If it returns False, hang up, which cancels the work."""
+        pending = bytearray()
+        try:
+            async with await self._send(path, body) as response:
+                while data := await response.content.readany():
+                    _extend(pending, data)
+                    if b"\n" not in data:
+                        continue
+                    *lines, pending = pending.split(b"\n")
+                    for line in lines:
+                        event = bytes(line[5:]).strip() if line.startswith(b"data:") else b""
+                        if event and event != b"[DONE]" and not take(event):
+                            return
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _failure(error) from None
+
+    async def cut(self) -> None:
+        """Break every connection, so that whatever waits on one fails now. The link can be used again."""
+        session, self._session = self._session, None
+        if session:
+            await session.close()
+
+    async def _send(self, path: str, body: Mapping[str, Any] | None) -> aiohttp.ClientResponse:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
+                cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would pass from one tenant to the next
+                headers=self._headers,
+                skip_auto_headers=["Accept-Encoding"],  # a proxy that compresses would hold events back
+                timeout=self._timeout,
+            )
+        method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
+        response = await self._session.request(method, self._url + path, data=data, allow_redirects=False)
+        if response.status == 200:
+            return response
+        async with response:
+            if response.status >= 500 or response.status == 429:
+                raise Unready(f"answered {path} with HTTP {response.status}")
+            raise Rejected(path, response.status, await _read(response))
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    whole = bytearray()
+    while data := await response.content.readany():
+        _extend(whole, data)
+    return bytes(whole)
+
+
+def _extend(buffer: bytearray, data: bytes) -> None:
+    buffer += data
+    if len(buffer) > MAX_REPLY_BYTES:
+        raise Final(f"sent a reply of more than {MAX_REPLY_BYTES // 2**20} MiB")
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, aiohttp.ClientSSLError):
+        return Unreachable("failed the TLS handshake or the check of its certificate")
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return Unreachable("can't be reached")
+    if isinstance(error, TimeoutError):
+        return Final("sent nothing for longer than read_timeout")
+    return Dropped("broke the connection")

@@ -1,0 +1,166 @@
+"""llama.cpp's server, through its native routes. It has no salts: see `slots`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from partywall.core.jobs import Generation, Logprob, Pooling
+from partywall.core.tokens import Tokens
+from partywall.upstream.dialect import Call, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.link import Failure, Final, Link, Rejected, Reply, parse
+
+RANDOM_SEED = 2**32 - 1
+_FINISHES = {"eos": "stop", "limit": "length"}
+# Left to itself, the last event repeats the whole prompt.
+_LAST_EVENT = ("stop", "stop_type", "id_slot", "tokens_evaluated", "tokens_predicted", "timings")
+
+
+class _SlotSettings(Reply):
+    n_ctx: int
+
+
+class _Props(Reply):
+    model_path: str
+    total_slots: int
+    default_generation_settings: _SlotSettings
+    media_marker: str | None = None  # drawn at each start
+
+
+class _Tokenized(Reply):
+    tokens: list[int]
+
+
+class _Timings(Reply):
+    cache_n: int | None = None
+
+
+class _Alternative(Reply):
+    id: int
+    logprob: float
+
+
+class _Probability(_Alternative):
+    top_logprobs: list[_Alternative]
+
+
+class _Chunk(Reply):
+    stop: bool | None = None  # an error event has none
+    stop_type: str = ""
+    id_slot: int = -1
+    content: str = ""
+    tokens: Sequence[int] = ()
+    tokens_evaluated: int | None = None
+    tokens_predicted: int = 0
+    timings: _Timings | None = None
+    completion_probabilities: Sequence[_Probability] = ()
+
+
+class _Embedding(Reply):
+    index: int
+    embedding: list[float]
+
+
+class _Usage(Reply):
+    prompt_tokens: int
+
+
+class _Embeddings(Reply):
+    data: list[_Embedding]
+    usage: _Usage
+
+
+class LlamaCpp:
+    flags = "--cache-ram 0 --no-kv-unified -np N -sps 0 --no-slots"
+    salts_pooling = False
+    pooling_tasks = frozenset({"embed"})
+
+    async def describe(self, link: Link) -> Facts:
+        await link.fetch("/health")
+        props = parse(_Props, await link.fetch("/props"))
+        if props.total_slots < 1:
+            raise Failure("has no slots")
+        window = props.default_generation_settings.n_ctx
+        return Facts(props.model_path, window, props.media_marker, slots=props.total_slots)
+
+    async def tokenize(self, link: Link, facts: Facts, text: str) -> list[int]:
+        return parse(
+            _Tokenized, await link.fetch("/tokenize", {"content": text, "add_special": False})
+        ).tokens
+
+    def check(self, job: Generation) -> None:
+        sampling = job.sampling
+        if job.prompt_logprobs:
+            raise unsupported("echo", "it gives no logprobs for the prompt")
+        if sampling.min_tokens and not sampling.ignore_eos:
+            raise unsupported("min_tokens", "it has no such setting")
+        for name in ("presence_penalty", "frequency_penalty"):
+            if getattr(sampling, name):
+                raise unsupported(name, "it would count the prompt's tokens too; use repetition_penalty")
+
+    def request(self, call: Call, facts: Facts, placement: Placement) -> tuple[str, Mapping[str, Any]]:
+        job, sampling = call.job, call.job.sampling
+        if placement.slot is None:
+            raise ValueError("llama.cpp would pick a slot itself, with another scope's prompt in it")
+        # Every field is sent, or the server's flags would decide it.
+        return "/completion", {
+            "prompt": call.prompt.tokens.ids,
+            "n_predict": call.prompt.max_tokens,
+            "id_slot": placement.slot,
+            "cache_prompt": placement.reuse_slot,
+            "n_cache_reuse": 0,
+            "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+            "mirostat": 0,
+            "dynatemp_range": 0,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repeat_penalty": sampling.repetition_penalty,
+            "repeat_last_n": 0 if sampling.repetition_penalty == 1 else facts.window,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "seed": RANDOM_SEED if call.seed is None else call.seed % RANDOM_SEED,
+            "logit_bias": list(sampling.logit_bias.items()),
+            "ignore_eos": sampling.ignore_eos,
+            "n_probs": 0 if job.logprobs is None else max(1, job.logprobs),
+            "post_sampling_probs": False,
+            "timings_per_token": True,  # they hold the count of cached tokens
+            "response_fields": _LAST_EVENT,
+            "stream": True,
+        }
+
+    def read(self, event: bytes, call: Call, placement: Placement, seen: int) -> Step:
+        chunk = parse(_Chunk, event)
+        if chunk.stop is None:
+            raise Failure("reported an error")
+        cached = chunk.timings.cache_n if chunk.timings else None
+        if (cached and not placement.reuse_slot) or chunk.id_slot not in (-1, placement.slot):
+            raise Final("ignored the slot that it was given, or the order to clear it")
+        step = Step(
+            ids=chunk.tokens,
+            prompt_tokens=chunk.tokens_evaluated,
+            cached_tokens=cached,
+            output_tokens=chunk.tokens_predicted,
+            finish=_FINISHES.get(chunk.stop_type, "abort") if chunk.stop else None,
+        )
+        if chunk.tokens_predicted > seen + len(chunk.tokens):
+            # It sends no event for a token that ends inside a character.
+            if call.job.logprobs is not None:
+                raise Final("withheld the logprobs of a character that spans tokens; ask without logprobs")
+            step.text = chunk.content
+        step.logprobs = [
+            Logprob(p.id, p.logprob, tuple((t.id, t.logprob) for t in p.top_logprobs[: call.job.logprobs]))
+            for p in chunk.completion_probabilities
+        ]
+        return step
+
+    def blame(self, rejected: Rejected, job: Generation) -> str | None:
+        return None
+
+    async def pool(
+        self, link: Link, facts: Facts, salt: str, job: Pooling, inputs: Sequence[Tokens]
+    ) -> Pooled:
+        body = {"input": [unpadded(tokens) for tokens in inputs]}
+        reply = parse(_Embeddings, await link.fetch("/v1/embeddings", body))
+        if [result.index for result in reply.data] != list(range(len(inputs))):
+            raise Failure("sent results that don't match the inputs")
+        return Pooled([result.embedding for result in reply.data], reply.usage.prompt_tokens)

@@ -1,0 +1,82 @@
+"""The requests that verification sends: random token ids, under scopes that no tenant can have."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from hashlib import sha256
+from typing import Literal
+
+from partywall.audit.sharing import Reading, Send
+from partywall.core.jobs import Generation, Pooling, Prompt, Sampling
+from partywall.core.scope import Narrowing, Scope, TenantPolicy, derive_scope
+from partywall.core.tokens import Tokens
+from partywall.upstream.dialect import Facts
+from partywall.upstream.driver import Driver
+from partywall.upstream.replica import Replica, Seat
+from partywall.upstream.routing import Router
+
+Task = Literal["generate", "embed", "classify"]
+
+# The plug-in gives all gateways' checks this one allowance. No tenant's name has brackets.
+PROBE_TENANT = TenantPolicy("(verification)", cache_tokens=2048, cache_ttl=60)
+_PROBE_SECRET = sha256(b"partywall verification").digest()  # public: a random salt hides each scope
+
+COUNTED_LENGTH = 24  # tokens, beyond a whole block
+TIMED_LENGTH = 256  # pooling routes give no counts, so a hit must be long enough to show in the time
+
+
+def probe_scope(tenant: TenantPolicy = PROBE_TENANT) -> Scope:
+    narrowing = Narrowing(cache_salt=secrets.token_hex(16))
+    return derive_scope(tenant, _PROBE_SECRET, epoch=0, model="", narrowing=narrowing)
+
+
+class Prober:
+    def __init__(self, driver: Driver, router: Router, task: Task) -> None:
+        self._driver = driver
+        self._router = router
+        self._task = task
+        self._letter = driver.tokenizer.encode("a", frame=False).ids[-1]
+
+    def canary(self, facts: Facts) -> list[int]:
+        """A probe repeats 95% of this, and that must cover a block."""
+        length = facts.block_size * 9 // 8 + COUNTED_LENGTH if self._task == "generate" else TIMED_LENGTH
+        return self._random_ids(min(length, facts.window - 2))
+
+    @asynccontextmanager
+    async def seated(self, replica: Replica) -> AsyncIterator[Seat]:
+        seat = await self._router.acquire_on(replica, probe_scope())
+        try:
+            yield seat
+        finally:
+            self._router.release(seat)
+
+    def sender(self, seat: Seat, scope: Scope) -> Send[int]:
+        async def send(ids: list[int]) -> Reading:
+            if seat.slot and seat.slot.owner != scope.digest:
+                # A tenant would take the slot first and then probe, with reuse on.
+                await seat.slot.settled()
+                await self.send(seat, scope, self._random_ids(2))
+            return await self.send(seat, scope, ids)
+
+        return send
+
+    async def send(self, seat: Seat, scope: Scope, ids: list[int]) -> Reading:
+        tokens, began = Tokens.from_ids(ids), time.perf_counter()
+        if self._task != "generate":
+            await self._driver.pool(seat, Pooling(scope, (tokens,), self._task), [tokens])
+            return Reading(time.perf_counter() - began)
+        # Random ids may be continued by a stray byte, at which llama.cpp fails the request.
+        bias = {self._letter: 100.0} if seat.slot else {}
+        job = Generation(scope, (Prompt(tokens, 1),), Sampling(temperature=0, logit_bias=bias))
+        choice = await self._driver.generate(seat, job, 0, lambda delta: None)
+        return Reading(time.perf_counter() - began, choice.cached_tokens)
+
+    def _random_ids(self, count: int) -> list[int]:
+        tokenizer = self._driver.tokenizer
+        ids: list[int] = []
+        while len(ids) < count:
+            token = secrets.randbelow(self._driver.vocab_size)
+            if token not in tokenizer.control_ids and tokenizer.vocabulary.visible(token):
+                ids.append(token)
+        return ids

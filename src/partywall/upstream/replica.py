@@ -1,0 +1,66 @@
+"""One replica's state, and the seats on it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import Field
+
+from partywall.core.scope import Scope
+from partywall.upstream.dialect import Facts
+from partywall.upstream.link import Link, Reply
+from partywall.upstream.slots import Slot, Slots
+
+State = Literal["down", "verifying", "serving", "unverified", "leaking"]
+
+
+class PluginStatus(Reply):
+    """What partywall's plug-in in a vLLM replica says of itself."""
+
+    salt: str
+    promises: frozenset[str]
+    page_size: int = Field(gt=0)
+
+
+@dataclass(eq=False)
+class Replica:
+    url: str
+    link: Link
+    concurrency: int
+    state: State = "down"
+    reason: str = "has not answered yet"  # why it isn't serving; follows the URL in a sentence
+    facts: Facts | None = None
+    slots: Slots | None = None
+    plugin: PluginStatus | None = None
+    promises: frozenset[str] = frozenset()  # those confirmed
+    running: int = 0
+    draining: bool = False
+
+    @property
+    def serving(self) -> bool:
+        has_seats = self.slots is None or self.slots.leased > 0
+        return self.state == "serving" and has_seats and not self.draining
+
+    @property
+    def has_room(self) -> bool:
+        return self.running < self.concurrency and (self.slots is None or self.slots.any_free)
+
+    def seat(self, scope: Scope) -> "Seat":
+        if self.facts is None:
+            raise RuntimeError("a replica that is down has no seats")
+        slot = self.slots.take(scope.digest) if self.slots else None
+        self.running += 1
+        return Seat(self, self.facts, slot)
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """The right to run one sequence, or one batch of inputs."""
+
+    replica: Replica
+    facts: Facts
+    slot: Slot | None = field(repr=False)
+
+    def leave(self) -> None:
+        self.replica.running -= 1
+        if self.slot:
+            self.slot.busy = False

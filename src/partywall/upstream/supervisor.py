@@ -1,0 +1,208 @@
+"""Decides whether a replica may serve: checks its health, and has it verified when it may have changed."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from partywall.config.upstream import UpstreamConfig
+from partywall.core.prefixes import SharedPrefix
+from partywall.tenancy.leases import Leases
+from partywall.upstream.dialect import Dialect, Facts
+from partywall.upstream.link import Dropped, Failure, Unreachable, Unready
+from partywall.upstream.plugin import confirm_promises, find_plugin
+from partywall.upstream.probe import Prober
+from partywall.upstream.replica import Replica, State
+from partywall.upstream.routing import Router
+from partywall.upstream.slots import RENEW_INTERVAL, Slots
+from partywall.upstream.verification import Leak, Verifier
+
+MAX_DOUBTS = 3  # checks in a row that a serving replica may leave undecided, as load can make it
+RETRY_INTERVAL = 10.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Fleet:
+    """What the supervisors of one model's replicas have in common."""
+
+    config: UpstreamConfig
+    dialect: Dialect
+    replicas: Sequence[Replica]
+    router: Router
+    prober: Prober
+    verifier: Verifier
+    leases: Leases | None  # None where requests need no slots
+    may_have_plugin: bool
+    alert: Callable[[str, str], None]
+    window: int = 0  # what admission lets through; 0 until start-up has settled it
+    prefixes: Sequence[SharedPrefix] = ()
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    # Replicas join one at a time, so that every pair is checked, and only one of a leaking pair goes out.
+    joining: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Supervisor:
+    def __init__(self, replica: Replica, fleet: Fleet) -> None:
+        self._replica = replica
+        self._fleet = fleet
+        self._config = fleet.config
+        self._watching: asyncio.Task[None] | None = None
+        self._tending: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        await self._check_health()
+        self._watching = asyncio.create_task(self._watch())
+
+    async def close(self) -> None:
+        tasks = [*self._tending, *([self._watching] if self._watching else [])]
+        self._forget()
+        if self._watching:
+            self._watching.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._replica.link.cut()
+
+    def report(self, failure: Failure) -> None:
+        """A request failed. Only a refused connection is proof enough to act before the next check."""
+        if isinstance(failure, Unreachable):
+            self._lose("down", failure.reason)
+
+    async def confirm_plugin(self) -> None:
+        replica, fleet = self._replica, self._fleet
+        if replica.plugin and "P1" in replica.promises:
+            confirmed = await confirm_promises(fleet.prober, replica, replica.plugin, fleet.prefixes)
+            if "P6" not in confirmed:
+                log.warning("%s hasn't pinned every shared prefix: give it the same config", replica.url)
+            replica.promises = confirmed | {"P1", "P5"}
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(self._config.health_interval)
+            await self._check_health()
+
+    async def _check_health(self) -> None:
+        replica = self._replica
+        try:
+            async with asyncio.timeout(self._config.health_timeout):
+                facts = await self._describe()
+        except TimeoutError:
+            self._lose("down", "didn't answer its health check")
+            await replica.link.cut()  # a frozen process or a lost host would never end its requests
+        except (Unreachable, Dropped, Unready) as failure:
+            self._lose("down", failure.reason)  # it may be draining, so its requests run on
+        except Failure as failure:
+            self._lose("unverified", f"{failure.reason}: check `kind`, `urls`, `model` and `api_key_env`")
+        else:
+            if facts != replica.facts:
+                self._forget()
+                replica.facts = facts
+                self._set("verifying", "is being verified")
+                task = asyncio.create_task(self._tend(facts))
+                self._tending.add(task)
+                task.add_done_callback(self._tending.discard)
+
+    async def _describe(self) -> Facts:
+        try:
+            return await self._fleet.dialect.describe(self._replica.link)
+        except Dropped:
+            return await self._fleet.dialect.describe(self._replica.link)
+
+    async def _tend(self, facts: Facts) -> None:
+        """Runs for as long as the replica is the process that `facts` describes."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                if facts.slots and self._fleet.leases:
+                    # Gateways may know one server by different URLs.
+                    slots = Slots(self._fleet.leases, facts.boot or self._replica.url, facts.slots)
+                    self._replica.slots = slots
+                    group.create_task(self._keep_leases(slots))
+                    await self._wait_for_a_slot(slots)
+                await self._keep_verified(facts)
+        except Exception:
+            log.exception("the verification of %s failed", self._replica.url)
+            self._lose("unverified", "could not be verified; the log has the cause")
+
+    async def _keep_leases(self, slots: Slots) -> None:
+        try:
+            while True:
+                await slots.rebalance()
+                self._fleet.router.dispatch()
+                await asyncio.sleep(RENEW_INTERVAL)
+        finally:
+            await slots.release()
+
+    async def _wait_for_a_slot(self, slots: Slots) -> None:
+        try:
+            await asyncio.wait_for(slots.first_lease.wait(), self._config.start_timeout)
+        except TimeoutError:
+            self._set("unverified", "has no slot left for this gateway: raise its -np")
+            await slots.first_lease.wait()
+
+    async def _keep_verified(self, facts: Facts) -> None:
+        doubts = 0
+        while True:
+            try:
+                await self._verify(facts)
+                doubts = 0
+            except Leak as leak:
+                # For good, until it restarts: a leak that the next check missed would still be there.
+                self._set("leaking", str(leak))
+                await self._replica.link.cut()
+                return
+            except Failure as failure:
+                doubts += 1
+                if self._replica.state != "serving" or doubts >= MAX_DOUBTS:
+                    self._set("unverified", failure.reason)
+            interval = self._config.verify_interval
+            await asyncio.sleep(min(interval, RETRY_INTERVAL * doubts) if doubts else interval)
+
+    async def _verify(self, facts: Facts) -> None:
+        replica, fleet, verifier = self._replica, self._fleet, self._fleet.verifier
+        await verifier.check_tokenizer(replica, facts)
+        if fleet.may_have_plugin:
+            replica.plugin = await find_plugin(replica, facts)
+        evidence = await verifier.check_alone(replica, facts)
+        doubt = f"showed no cache hit even within one scope: start it with {fleet.dialect.flags}"
+        if evidence is None and not self._config.serve_inconclusive:
+            raise Failure(f"{doubt}, or set serve_inconclusive")
+        async with fleet.joining:
+            if evidence in ("counts", "timing"):
+                peers = [other for other in fleet.replicas if other.serving and other is not replica]
+                await verifier.check_across(replica, peers, evidence)
+            if facts.window < fleet.window:
+                raise Failure(
+                    f"serves {facts.window} tokens, and the gateway admits {fleet.window}: "
+                    "give it a longer window, or lower max_model_len and restart the gateway"
+                )
+            if evidence is None and ("P1" in replica.promises or replica.state != "serving"):
+                fleet.alert("upstream_unverified", f"{replica.url} serves unverified. It {doubt}")
+            if evidence is None:
+                replica.promises = frozenset({"P5"})
+            else:
+                replica.promises |= {"P1", "P5"}
+            await self.confirm_plugin()
+            self._set("serving", "")
+
+    def _lose(self, state: State, reason: str) -> None:
+        self._forget()
+        self._set(state, reason)
+
+    def _forget(self) -> None:
+        for task in self._tending:
+            if not task.cancelling():
+                task.cancel()
+        replica = self._replica
+        replica.facts, replica.slots, replica.plugin, replica.promises = None, None, None, frozenset()
+
+    def _set(self, state: State, reason: str) -> None:
+        replica, fleet = self._replica, self._fleet
+        if (state, reason) == (replica.state, replica.reason):
+            return
+        replica.state, replica.reason = state, reason
+        if state in ("verifying", "serving"):
+            log.info("%s is %s", replica.url, state)
+        else:
+            fleet.alert(f"upstream_{state}", f"{replica.url} takes no requests. It {reason}")
+        fleet.router.dispatch()
+        fleet.changed.set()
