@@ -49,11 +49,15 @@ class Generation:
 
 @dataclass(frozen=True, slots=True)
 class Pooling:
-    """One result for each input: a vector, a vector for each token, or a classifier's logits."""
+    """One result for each input: a vector, a vector for each token, a classifier's logits, or a score.
+
+    `maxsim` is late interaction: a document is scored against the query before it, whose own result is empty.
+    """
 
     scope: Scope
     inputs: tuple[Tokens, ...]
-    task: Literal["embed", "token_embed", "classify"]
+    task: Literal["embed", "token_embed", "classify", "maxsim"]
+    queries: frozenset[int] = frozenset()  # which inputs a late-interaction model reads as queries
 
 
 Job = Generation | Pooling
