@@ -206,7 +206,7 @@ class Ledger:
             wish: self._demand.allowance(wish, self.partition.retained, self._page_size)
             for wish in set(self._wishes.values())
         }
-        allowances = {tenant: allowance[wish] for tenant, wish in self._wishes.items() if wish != 0}
+        allowances = {tenant: allowance[wish] for tenant, wish in self._wishes.items()}
         self._drop_retained(self._retention.set_allowances(allowances))
 
     def _charge(self, claim: Claim, pages: int) -> None:

@@ -1,0 +1,261 @@
+"""The plug-in's promises. Each takes `start(settings, pages)`, which makes an engine. No pytest here."""
+
+import random
+from hashlib import sha256
+
+from partywall.core.prefixes import SharedPrefix
+from partywall.core.salt import Salter
+from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
+from partywall.vllm_plugin.settings import Settings
+from tests.vllm_plugin.engine import OUTPUT_TOKEN, PAGE, WINDOW, Job
+
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+def text(seed, pages, extra=0, page=PAGE):
+    return random.Random(seed).choices(range(10, 1000), k=pages * page + extra)
+
+
+COMMON = text("common", 4, 5)
+ACME_ONLY = COMMON + text("acme", 2)
+PREFIXES = (SharedPrefix(tuple(COMMON)), SharedPrefix(tuple(ACME_ONLY), frozenset({"acme"})))
+SETTINGS = Settings(PREFIXES)
+POOL = 6 + 48 + 48  # pinned, working and retained pages
+TENANTS = [TenantPolicy("acme"), TenantPolicy("globex"), TenantPolicy("initech")]
+
+
+def salt(name, tenants=TENANTS, prefixes=PREFIXES, **narrowing):
+    (tenant,) = [tenant for tenant in tenants if tenant.name == name]
+    secret = sha256(name.encode()).digest()
+    scope = derive_scope(tenant, secret, epoch=0, model="m", narrowing=Narrowing(**narrowing))
+    return Salter(tenants, prefixes).salt(scope)
+
+
+def flood(engine, name, count=40, tenants=TENANTS):
+    salts = [salt(name, tenants, cache_salt=str(n)) for n in range(count)]
+    engine.finish(*[engine.submit(Job(each, text(each, 14), 8)) for each in salts])
+
+
+@scenario
+def the_first_request_of_all_hits_the_shared_prefix(start):
+    assert start(SETTINGS, POOL).run(salt("globex"), COMMON + text(1, 2)) == 4 * PAGE
+
+
+@scenario
+def a_partial_match_shares_its_whole_pages(start):
+    assert start(SETTINGS, POOL).run(salt("globex"), COMMON[: 2 * PAGE + 3] + text(1, 2)) == 2 * PAGE
+
+
+@scenario
+def only_its_audience_reads_a_prefix(start):
+    engine, prompt = start(SETTINGS, POOL), ACME_ONLY + text(1, 1)
+    assert [engine.run(each, prompt) for each in (salt("acme"), salt("globex"), None)] == [96, 64, 64]
+
+
+@scenario
+def a_private_tail_hits_only_in_its_own_scope(start):
+    engine, prompt = start(SETTINGS, POOL), COMMON + text(1, 3)
+    engine.run(salt("acme"), prompt)
+    assert engine.run(salt("globex"), prompt) == 4 * PAGE
+    assert engine.run(salt("acme", cache_salt="other"), prompt) == 4 * PAGE
+    assert engine.run(salt("acme"), prompt) == 7 * PAGE
+
+
+@scenario
+def a_tail_does_not_cross_while_its_request_runs(start):
+    engine, prompt = start(SETTINGS, POOL), COMMON + text(1, 3)
+    jobs = []
+    for each in (salt("acme"), salt("globex"), None, None):
+        jobs.append(engine.submit(Job(each, prompt, 60)))
+        engine.run(None, [1])
+    assert [(job.cached, job.done) for job in jobs] == [(4 * PAGE, False)] * 4
+
+
+@scenario
+def the_next_turn_of_a_chat_reuses_the_last_answer(start):
+    engine, prompt = start(SETTINGS, POOL), COMMON + text(1, 1)
+    engine.run(salt("globex"), prompt, 2 * PAGE)
+    assert engine.run(salt("globex"), prompt + [OUTPUT_TOKEN] * 2 * PAGE + text(2, 1)) == 7 * PAGE
+
+
+@scenario
+def missing_foreign_and_single_use_salts_keep_nothing(start):
+    engine, prompt = start(SETTINGS, POOL), COMMON + text(1, 3)
+    no_user = salt("acme", [TenantPolicy("acme", isolate_users=True)])
+    for each in (None, "ab" * 32, salt("acme")[:-1], no_user):
+        assert [engine.run(each, prompt), engine.run(each, prompt)] == [4 * PAGE] * 2
+    assert engine.free_pages == POOL - 6
+
+
+@scenario
+def a_flood_evicts_nothing_of_another_tenant(start):
+    engine, prompt = start(SETTINGS, POOL), COMMON + text(1, 8)
+    engine.run(salt("acme"), prompt)
+    flood(engine, "globex")
+    assert engine.run(salt("acme"), prompt) == 12 * PAGE
+
+
+@scenario
+def pooled_eviction_gives_that_up_but_keeps_the_prefix(start):
+    engine, prompt = start(Settings(PREFIXES, "pooled"), POOL), COMMON + text(1, 8)
+    engine.run(salt("acme"), prompt)
+    assert engine.run(salt("acme"), prompt) == 12 * PAGE
+    flood(engine, "globex")
+    assert engine.run(salt("acme"), prompt) == 4 * PAGE
+
+
+@scenario
+def pages_beyond_the_allowance_miss_even_in_an_idle_pool(start):
+    tenants = [TenantPolicy("acme", cache_tokens=3 * PAGE)]
+    engine, prompt = start(SETTINGS, POOL), text(1, 8, 1)
+    engine.run(salt("acme", tenants), prompt)
+    assert engine.run(salt("acme", tenants), prompt) == 3 * PAGE
+
+
+@scenario
+def pages_expire_with_their_ttl(start):
+    tenants = [TenantPolicy("acme", cache_ttl=10)]
+    engine, prompt = start(SETTINGS, POOL), text(1, 3, 1)
+    hits = []
+    for now in (0, 9, 18, 29):
+        engine.now = now
+        hits.append(engine.run(salt("acme", tenants), prompt))
+    assert hits == [0, 3 * PAGE, 3 * PAGE, 0]
+
+
+@scenario
+def a_new_tenant_shrinks_the_share_of_an_idle_one_and_takes_nothing_else(start):
+    engine, prompt = start(SETTINGS, POOL), text(1, 8, 1)
+    engine.run(salt("acme", TENANTS[:2]), prompt)
+    flood(engine, "globex", tenants=TENANTS[:2])
+    flood(engine, "initech")
+    assert engine.ledger.status()["retained"] == (8 + 16 + 16) * PAGE
+    assert engine.run(salt("acme"), prompt) == 8 * PAGE
+
+
+@scenario
+def requests_that_recompute_shared_text_leave_the_pinned_pages_alone(start):
+    engine = start(SETTINGS, POOL)
+    assert engine.run(salt("globex"), COMMON[: 4 * PAGE]) == 3 * PAGE
+    assert engine.run(salt("globex"), COMMON + text(1, 1), reads_cache=False) == 0
+    assert engine.run(salt("initech"), COMMON) == 4 * PAGE
+    assert engine.ledger.status()["pinned"] == 6 * PAGE
+
+
+@scenario
+def a_tenant_leaves_room_for_the_others(start):
+    engine = start(SETTINGS, POOL)
+    long = [engine.submit(Job(salt("globex"), text(n, 8), 8 * PAGE)) for n in range(5)]
+    engine.run(salt("acme"), text("acme", 15), PAGE)
+    assert [job.cached is not None for job in long] == [True, True, False, False, False]
+    assert not any(job.done for job in long)
+
+
+@scenario
+def small_requests_do_not_starve_a_large_one(start):
+    engine = start(Settings(), 20)  # a working area of one context
+    engine.submit(Job(salt("globex"), text(0, 1), 5))
+    large = engine.submit(Job(salt("acme"), text(1, 15), PAGE))
+    for n in range(60):
+        engine.submit(Job(salt("globex"), text(n, 1), 5))
+        engine.step()
+    assert large.done
+
+
+@scenario
+def small_requests_do_not_starve_a_large_one_of_their_own_tenant(start):
+    engine, large = start(SETTINGS, POOL), Job(salt("acme"), text("large", 15), PAGE)
+    for n in range(80):
+        engine.submit(large if n == 20 else Job(salt("acme"), text(n, 1), 12))
+        engine.step()
+    assert large.done
+
+
+@scenario
+def the_pages_of_a_tenant_that_is_gone_make_room_once_they_expire(start):
+    before = [*TENANTS[:2], TenantPolicy("gone", cache_ttl=10)]
+    engine, prompt = start(SETTINGS, POOL), text(1, 8, 1)
+    engine.run(salt("acme", before), prompt)
+    flood(engine, "globex", 3, before)
+    flood(engine, "gone", 3, before)
+    engine.now = 20
+    flood(engine, "initech", 3)
+    assert engine.run(salt("acme"), prompt) == 8 * PAGE
+
+
+@scenario
+def a_dropped_prefix_takes_room_until_its_last_reader_ends(start):
+    engine = start(Settings(PREFIXES, working_share=1), 6 + 16)
+    reader = engine.submit(Job(salt("acme"), ACME_ONLY + text(1, 8), PAGE))
+    while reader.cached is None:
+        engine.step()
+    engine.configure(Settings(working_share=1))
+    engine.run(salt("globex"), text(2, 10), 3)
+    assert reader.done
+
+
+@scenario
+def new_prefixes_are_warm_for_the_next_request(start):
+    engine, tomorrow = start(SETTINGS, POOL), COMMON[:PAGE] + text("tomorrow", 4)
+    running = engine.submit(Job(salt("acme"), ACME_ONLY + text(1, 1), 40))
+    engine.run(None, [1])
+    engine.configure(Settings((SharedPrefix(tuple(tomorrow)),)))
+    assert engine.run(salt("globex"), [*tomorrow, 1]) == 5 * PAGE
+    assert engine.run(salt("initech"), COMMON) == PAGE
+    engine.finish(running)
+    assert engine.ledger.status()["pinned"] == 5 * PAGE
+
+
+def random_job(chance, name):
+    prompt = chance.choice([[], COMMON, ACME_ONLY]) + text(chance.randrange(4), chance.randrange(1, 9), 1)
+    most = WINDOW - len(prompt)
+    each = name and salt(name, cache_salt=chance.choice("ab"))
+    return Job(each, prompt, chance.choice([1, 3, min(20, most), most]), chance.random() > 0.1)
+
+
+def disturb(engine, chance, jobs, names):
+    for _ in range(chance.randrange(4)):
+        jobs.append(engine.submit(random_job(chance, chance.choice(names))))
+    if jobs and chance.random() < 0.5:
+        engine.abort(chance.choice(jobs[-8:]))
+    for _ in range(chance.randrange(4)):
+        engine.step()
+
+
+@scenario
+def a_tenant_gets_the_same_hits_whatever_others_do(start):
+    def hits(seed, others):
+        engine, own, noise, jobs = start(SETTINGS, POOL), random.Random(seed), random.Random(-seed), []
+        for repeated in own.choices(range(4), k=25):
+            if others:
+                disturb(engine, noise, jobs, others)
+            job = engine.submit(random_job(random.Random(f"{seed} {repeated}"), "acme"))
+            engine.finish(job)
+            yield job.cached
+
+    for seed in range(1, 5):
+        alone = list(hits(seed, []))
+        assert max(alone) > 6 * PAGE  # some are private
+        assert list(hits(seed, ["globex", "initech", None])) == alone
+
+
+@scenario
+def no_mix_of_traffic_and_new_prefixes_overfills_the_pool_or_loses_a_page(start):
+    choices = [SETTINGS, Settings(), Settings((SharedPrefix(tuple(text("other", 12))),))]
+    for seed in range(6):
+        chance, pool, jobs = random.Random(seed), (30, 50, POOL)[seed % 3], []
+        engine = start(SETTINGS, pool)
+        for _ in range(40):
+            disturb(engine, chance, jobs, ["acme", "globex", "initech", None])
+            if chance.random() < 0.2:
+                engine.configure(chance.choice(choices))
+        engine.finish(*jobs)
+        engine.run(None, [1])
+        status = engine.ledger.status()
+        assert status["in_use"] == 0
+        assert engine.free_pages * PAGE + status["pinned"] + status["retained"] == pool * PAGE

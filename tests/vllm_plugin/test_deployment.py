@@ -1,0 +1,34 @@
+"""The deployment files agree with the code. Nothing here builds or runs an image."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import yaml
+
+from partywall.config.loading import load_config
+from partywall.vllm_plugin.support import TESTED_VERSION
+
+ROOT = Path(__file__).parents[2]
+SERVICES = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
+
+
+def test_the_image_has_the_vllm_that_the_plugin_accepts():
+    assert f"FROM vllm/vllm-openai:v{TESTED_VERSION} " in (ROOT / "Dockerfile").read_text()
+
+
+def test_the_gateway_finds_its_settings_and_its_replicas(monkeypatch):
+    environment = SERVICES["gateway"]["environment"]
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value or "")
+    config = load_config(ROOT / "deploy/config" / Path(environment["PARTYWALL_CONFIG"]).name)
+    assert "@postgres/" in config.database_url
+    assert "@valkey:" in config.valkey_url
+    (model,) = config.models
+    assert model.upstream.api_key_env in environment
+    assert all(prefix.file.exists() for prefix in model.shared_prefixes)
+    for url in map(urlsplit, model.upstream.urls):
+        assert str(url.port) in SERVICES[url.hostname]["command"]
+
+
+def test_only_the_gateway_is_published():
+    assert [name for name, service in SERVICES.items() if "ports" in service] == ["gateway"]

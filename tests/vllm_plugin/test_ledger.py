@@ -1,0 +1,34 @@
+import pytest
+
+from partywall.core.errors import SetupError
+from partywall.core.prefixes import SharedPrefix
+from partywall.vllm_plugin.settings import Settings
+from tests.vllm_plugin.engine import PAGE, StandIn
+from tests.vllm_plugin.scenarios import COMMON, POOL, PREFIXES, SCENARIOS, SETTINGS, text
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
+def test_promise(scenario):
+    scenario(StandIn)
+
+
+def test_a_pool_too_small_for_the_window_and_the_prefixes_is_refused():
+    StandIn(SETTINGS, 6 + 16)
+    with pytest.raises(SetupError, match="pool of 336 tokens can't hold the window of 256 tokens beside 96"):
+        StandIn(SETTINGS, 6 + 15)
+
+
+def test_prefixes_that_are_refused_leave_the_old_ones_in_place():
+    engine = StandIn(SETTINGS, POOL)
+    with pytest.raises(SetupError, match="fills the window"):
+        engine.configure(Settings((SharedPrefix(tuple(text(1, 16))),)))
+    assert engine.run(None, COMMON) == 4 * PAGE
+
+
+def test_a_prefix_shorter_than_a_page_holds_nothing_up():
+    assert StandIn(Settings((SharedPrefix((1, 2, 3)),)), POOL).run(None, [1, 2, 3, 4]) == 0
+
+
+@pytest.mark.parametrize(("eviction", "promises"), [("reserved", "P2 P4 P6"), ("pooled", "P4 P6")])
+def test_the_status_lists_only_the_promises_that_hold(eviction, promises):
+    assert StandIn(Settings(PREFIXES, eviction), POOL).ledger.status()["promises"] == promises.split()

@@ -1,0 +1,169 @@
+"""The plug-in in a real vLLM on the CPU. PARTYWALL_TEST_VLLM is the bin folder of its environment."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from partywall.core.prefixes import SharedPrefix
+from partywall.hub import find_checkpoint
+from tests.vllm_plugin import scenarios
+from tests.vllm_plugin.scenarios import SCENARIOS
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGE = 128
+POOL = 24  # pages: 3 pinned, 10 for work, and 3 for each of 3 tenants
+ROOT = Path(__file__).parents[2]
+ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+
+
+def text(seed, pages, extra=0):
+    return scenarios.text(seed, pages, extra, PAGE)
+
+
+COMMON = text("common", 2)
+ACME_ONLY = COMMON + text("acme", 1)
+
+
+def salt(name, **narrowing):
+    return scenarios.salt(name, prefixes=[SharedPrefix((), frozenset({"acme"}))], **narrowing)
+
+
+def program(name):
+    return Path(os.environ["PARTYWALL_TEST_VLLM"]) / name
+
+
+def environment(**more):
+    return {**os.environ, **ON_LOOPBACK, "PYTHONPATH": str(ROOT), **more}
+
+
+def command(folder, *args):
+    prefixes = [{"tokens": COMMON}, {"tokens": ACME_ONLY, "audience": ["acme"]}]
+    model = {"name": "chat", "source": str(find_checkpoint(MODEL).folder), "max_model_len": 6 * PAGE}
+    (folder / "partywall.yaml").write_text(
+        yaml.safe_dump({"models": [model | {"shared_prefixes": prefixes}]})
+    )
+    small = ["--kv-cache-memory-bytes", str(2**28), "--num-gpu-blocks-override", str(POOL + 1)]
+    quick = ["--enforce-eager", "--dtype", "float32", "--block-size", str(PAGE)]
+    return [program("partywall"), "vllm", "--config", folder / "partywall.yaml", "--", *small, *quick, *args]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("vllm")
+
+
+@pytest.fixture(scope="module")
+def complete(folder):
+    port = free_port()
+    worker = "tests.vllm_plugin.inspected_worker.InspectedWorker"
+    with (
+        subprocess.Popen(
+            command(folder, "--port", str(port), "--worker-cls", worker),
+            env=environment(PAGE_REPORT=str(folder / "page.json")),
+        ) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
+    ):
+
+        def complete(salt, prompt, **fields):
+            body = {"prompt": prompt, "cache_salt": salt, "max_tokens": 1, "temperature": 0, **fields}
+            return client.post("/v1/completions", json=body).raise_for_status().json()
+
+        try:
+            while not is_healthy(client):
+                assert server.poll() is None, "vLLM did not start"
+                time.sleep(0.5)
+            yield complete
+        finally:
+            server.terminate()
+
+
+def is_healthy(client):
+    with suppress(httpx.TransportError):
+        return client.get("/health").is_success
+    return False
+
+
+def cached(reply):
+    return (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+
+
+def test_the_scenarios_hold_on_vllms_own_scheduler():
+    script = [program("python"), "-m", "tests.vllm_plugin.real_engine", find_checkpoint(MODEL).folder]
+    output = subprocess.run(script, env=environment(), stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert sum(line.startswith("passed") for line in output.splitlines()) == 2 * len(SCENARIOS)
+
+
+def test_a_kv_connector_is_refused_in_the_last_line(tmp_path):
+    connector = {
+        "kv_connector": "ExampleConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
+    }
+    arguments = command(tmp_path, "--port", str(free_port()), "--kv-transfer-config", json.dumps(connector))
+    result = subprocess.run(arguments, env=environment(), capture_output=True, text=True)
+    assert result.stderr.splitlines()[-1].startswith("error: the plug-in does not support a KV connector")
+    assert result.returncode == 2
+
+
+def test_the_first_request_of_a_new_tenant_hits_the_prefixes_that_it_may_read(complete):
+    assert cached(complete(salt("initech"), [*ACME_ONLY, 1])) == 2 * PAGE
+    assert cached(complete(salt("acme"), [*ACME_ONLY, 1])) == 3 * PAGE
+
+
+def test_private_tails_never_cross(complete):
+    prompt = COMMON + text("tail", 1, 1)
+    salts = [salt("acme"), salt("globex"), salt("acme", cache_salt="x"), None, None, "ab" * 32, "ab" * 32]
+    assert [cached(complete(each, prompt)) for each in salts] == [2 * PAGE] * len(salts)
+    assert cached(complete(salt("acme"), prompt)) == 3 * PAGE
+
+
+def test_shared_pages_give_the_answer_that_computing_them_gives(complete):
+    prompt = COMMON + text("question", 0, 9)
+    warm = complete(salt("globex"), prompt, max_tokens=4, logprobs=1)
+    cold = complete(salt("globex"), prompt, max_tokens=4, logprobs=1, prompt_logprobs=0)
+    assert (cached(warm), cached(cold)) == (2 * PAGE, 0)
+    warm, cold = (reply["choices"][0]["logprobs"] for reply in (warm, cold))
+    assert warm["tokens"] == cold["tokens"]
+    assert warm["token_logprobs"] == pytest.approx(cold["token_logprobs"], abs=1e-3)
+
+
+def test_a_flood_larger_than_the_pool_evicts_nothing_of_another_tenant(complete):
+    prompt = COMMON + text("kept", 2, 1)
+    complete(salt("acme"), prompt)
+    floods = [text(n, 3, 1) for n in range(POOL // 3)]
+    with ThreadPoolExecutor(len(floods)) as threads:
+        list(threads.map(lambda ids: complete(salt("globex"), ids), floods))
+    assert cached(complete(salt("acme"), prompt)) == 4 * PAGE
+    assert cached(complete(salt("initech"), prompt)) == 2 * PAGE
+
+
+def test_a_page_is_zeroed_before_it_is_used_again(complete, folder):
+    complete(None, text("secret", 1))
+    complete(salt("globex"), [1])
+    report = json.loads((folder / "page.json").read_text())
+    assert report["before"] > 0.99
+    assert 0 < report["after"] <= 1 / PAGE  # only the new token
+    assert report["zeroer"]
+
+
+def test_a_gateway_can_ask_what_holds(complete):
+    assert not complete(None, [0]).get("kv_transfer_params")
+    status = complete(None, [0], vllm_xargs={"partywall": "status"})["kv_transfer_params"]["partywall"]
+    assert status["promises"] == ["P2", "P4", "P6"]
+    assert (status["page_size"], status["pool"], status["pinned"]) == (PAGE, POOL * PAGE, 3 * PAGE)
