@@ -89,6 +89,12 @@ class Upstream:
             with suppress(Failure):  # P6 stays out until the next verification
                 await supervisor.confirm_plugin()
 
+    def shared_tokens(self, prefix: SharedPrefix) -> int:
+        if "P6" not in self.promises:
+            return 0
+        pages = [replica.plugin.page_size for replica in self.replicas if replica.plugin]
+        return min(len(prefix.ids) // page * page for page in pages)
+
     async def erase(self, tenant: str) -> None:
         for outbox, owner in self._outboxes.items():
             if owner == tenant:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import aiohttp
 import orjson
@@ -69,6 +70,7 @@ class Link:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=read_timeout)
         self._session: aiohttp.ClientSession | None = None
+        self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
 
     async def fetch(self, path: str, body: Mapping[str, Any] | None = None) -> bytes:
         """The reply to a POST, or with no body to a GET."""
@@ -98,6 +100,8 @@ class Link:
     async def cut(self) -> None:
         """Break every connection, so that whatever waits on one fails now. The link can be used again."""
         session, self._session = self._session, None
+        for response in list(self._responses):
+            response.close()  # closing the session alone would leave its reader waiting
         if session:
             await session.close()
 
@@ -112,6 +116,7 @@ class Link:
             )
         method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
         response = await self._session.request(method, self._url + path, data=data, allow_redirects=False)
+        self._responses.add(response)
         if response.status == 200:
             return response
         async with response:

@@ -54,9 +54,10 @@ class Prober:
     def sender(self, seat: Seat, scope: Scope) -> Send[int]:
         async def send(ids: list[int]) -> Reading:
             if seat.slot and seat.slot.owner != scope.digest:
-                # A tenant would take the slot first and then probe, with reuse on.
+                # A tenant would take the slot first and then probe, with reuse on. The common opening
+                # shows up a server that doesn't clear the slot when told to.
                 await seat.slot.settled()
-                await self.send(seat, scope, self._random_ids(2))
+                await self.send(seat, scope, ids[:2] + self._random_ids(1))
             return await self.send(seat, scope, ids)
 
         return send
