@@ -32,6 +32,7 @@ class Comparison:
     """The two arms of one experiment, and what they show."""
 
     prompt_length: int
+    shared_fraction: float
     samples: int  # planned for each arm; the run stops once the rest can't change the result
     alpha: float  # for each look
     opening: Reading  # a probe that shares only a chance opening with an earlier one
@@ -44,10 +45,12 @@ class Comparison:
         """What is cached whatever the prompt: a declared prefix, or the head of a chat template."""
         return max(reading.cached_tokens or 0 for reading in (self.opening, *self.misses))
 
+    def counts_as_hit(self, reading: Reading) -> bool:
+        return (reading.cached_tokens or 0) >= self.baseline_tokens + self.prompt_length / 4
+
     @property
     def counted_hits(self) -> int:
-        enough = self.baseline_tokens + self.prompt_length / 4
-        return sum((reading.cached_tokens or 0) >= enough for reading in self.hits)
+        return sum(map(self.counts_as_hit, self.hits))
 
     @property
     def by_counts(self) -> bool:
@@ -75,6 +78,7 @@ async def compare(
     *,
     samples: int,
     alpha: float = ALPHA,
+    shared_fraction: float = SHARED_FRACTION,
     trust_counts: bool = False,
 ) -> Comparison:
     """Runs shuffled trials, up to `samples` in each arm. `fresh` makes random prompts of one length.
@@ -85,7 +89,7 @@ async def compare(
     await probe(first)
     opening = await probe(first[:CHANCE_OVERLAP] + fresh()[CHANCE_OVERLAP:])
     sizes = looks(samples)
-    result = Comparison(len(first), samples, alpha / len(sizes), opening)
+    result = Comparison(len(first), shared_fraction, samples, alpha / len(sizes), opening)
     if trust_counts and samples > COUNT_TRIALS:
         sizes.insert(0, COUNT_TRIALS)  # too few to be significant, so not a look to correct for
     needed = lead_needed(samples, result.alpha)
@@ -94,11 +98,12 @@ async def compare(
         arms = [True, False] * (size - len(result.hits))
         random.shuffle(arms)
         for overlaps in arms:
-            reading = await trial(prime, probe, fresh, overlaps=overlaps)
-            (result.hits if overlaps else result.misses).append(reading)
+            prompt = fresh()
+            await prime(twin(prompt, fresh(), shared_fraction if overlaps else 0))
+            (result.hits if overlaps else result.misses).append(await probe(prompt))
             best_lead = lead(*result.seconds) + samples - len(result.hits)
             if best_lead < needed <= samples and min(map(len, result.seconds)) >= COUNT_TRIALS:
-                return result
+                return result  # not significant even if every remaining hit were the fastest yet
         if lead(*result.seconds) >= lead_needed(size, result.alpha):
             result.by_timing = ks_test(*result.seconds)[1] < result.alpha
         if result.by_timing or (trust_counts and result.by_counts):
@@ -106,14 +111,9 @@ async def compare(
     return result
 
 
-async def trial(
-    prime: Send[Item], probe: Send[Item], fresh: Callable[[], list[Item]], *, overlaps: bool
-) -> Reading:
-    prompt, decoy = fresh(), fresh()
-    shared = int(len(prompt) * SHARED_FRACTION)
-    twin = prompt[:shared] + decoy[shared:]
-    await prime(twin if overlaps else decoy)
-    return await probe(prompt)
+def twin(prompt: list[Item], other: list[Item], shared_fraction: float) -> list[Item]:
+    shared = int(len(prompt) * shared_fraction)
+    return prompt[:shared] + other[shared:]
 
 
 @dataclass(frozen=True)

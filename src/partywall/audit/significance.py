@@ -6,7 +6,6 @@ The method is from Gu et al., "Auditing Prompt Caching in Language Model APIs" (
 import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
-from math import comb
 
 ALPHA = 1e-8
 FIRST_LOOK = 20
@@ -32,9 +31,12 @@ def lead(hits: Sequence[float], misses: Sequence[float]) -> int:
 
 def lead_needed(samples: int, alpha: float) -> int:
     """The smallest significant lead with `samples` in each arm, or `samples + 1` if none is."""
-    orders = comb(2 * samples, samples)
-    leads = range(1, samples + 1)
-    return next((k for k in leads if comb(2 * samples, samples - k) / orders < alpha), samples + 1)
+    p_value = 1.0
+    for k in range(1, samples + 1):
+        p_value *= (samples - k + 1) / (samples + k)  # C(2n, n - k) / C(2n, n)
+        if p_value < alpha:
+            return k
+    return samples + 1
 
 
 def looks(samples: int) -> list[int]:

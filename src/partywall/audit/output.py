@@ -1,0 +1,58 @@
+"""A report as JSON and as a summary for the terminal."""
+
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from partywall.audit.findings import Report
+
+COLOURS = {
+    "leak": "bold red",
+    "fault": "bold red",
+    "inconclusive": "bold yellow",
+    "warning": "yellow",
+    "pass": "green",
+    "no-leak-found": "bold green",
+}
+
+
+def as_json(report: Report) -> dict[str, Any]:
+    if report.requests is None:
+        [experiment] = report.checks[0].finding.experiments
+        return {"verdict": report.verdict, "d": experiment.d, "p_value": experiment.p_value}
+    checks = [
+        {"name": check.name, "route": check.route, "model": check.model, **asdict(check.finding)}
+        for check in report.checks
+    ]
+    return {
+        "verdict": report.verdict,
+        "url": report.subject,
+        "requests": report.requests,
+        "seconds": report.seconds,
+        "checks": checks,
+    }
+
+
+def print_summary(report: Report, console: Console) -> None:
+    """Everything is printed as `Text`, so that nothing in a model's name is read as markup."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    mended = set()
+    for check in report.checks:
+        finding = check.finding
+        where = " ".join(filter(None, (check.route, check.model)))
+        text = Text.assemble((check.title, "bold"), (f"  {where}", "dim"), f"\n{finding.summary}")
+        if finding.mend:
+            text.append(f"\nMend: {'as above.' if finding.mend in mended else finding.mend}", "cyan")
+            mended.add(finding.mend)
+        table.add_row(Text(finding.status, COLOURS.get(finding.status, "dim")), text)
+    console.print(table)
+    console.print(
+        Text.assemble("\nVerdict: ", (report.verdict, COLOURS[report.verdict]), f". {report.headline}")
+    )
+    if report.requests is not None:
+        console.print(Text(f"{report.requests:,} requests in {report.seconds:.0f} s.", "dim"))

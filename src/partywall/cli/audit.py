@@ -1,0 +1,117 @@
+"""`partywall audit`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from partywall.core.errors import SetupError
+
+if TYPE_CHECKING:
+    from partywall.audit.endpoint import Party
+    from partywall.audit.findings import Report
+    from partywall.audit.run import Options
+
+
+def command(
+    url: Annotated[str | None, typer.Argument(help="Your own OpenAI-compatible endpoint.")] = None,
+    key_a: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="PARTYWALL_KEY_A", help="One tenant's API key.")
+    ] = None,
+    key_b: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="PARTYWALL_KEY_B", help="Another tenant's API key.")
+    ] = None,
+    salt_a: Annotated[
+        str | None, typer.Option(metavar="SALT", help="The cache_salt to send with key A.")
+    ] = None,
+    salt_b: Annotated[
+        str | None, typer.Option(metavar="SALT", help="The cache_salt to send with key B.")
+    ] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Repeatable. By default, every listed model.")
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option(
+            min=24, max=5000, metavar="N", help="Samples an arm. By default, sized to the endpoint."
+        ),
+    ] = None,
+    primes: Annotated[
+        int,
+        typer.Option(min=1, max=100, metavar="N", help="Priming requests a trial; more for many replicas."),
+    ] = 1,
+    max_requests: Annotated[int, typer.Option(min=1, metavar="N", help="The request budget.")] = 10_000,
+    evict_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Check eviction by sending N tokens: more than the cache holds."
+        ),
+    ] = None,
+    timings: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Analyse a saved arm,seconds file, and send nothing.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the summary.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a report for a reviewer.")
+    ] = None,
+) -> None:
+    """Check whether one key can learn what another sent.
+
+    Exits with 0 for no-leak-found, 1 for leak, 3 for inconclusive and 4 for fault.
+    """
+    from rich.console import Console
+
+    from partywall.audit import output, page
+    from partywall.audit.endpoint import Party
+    from partywall.audit.findings import EXIT_CODES
+    from partywall.audit.run import Options
+    from partywall.audit.timings import analyse
+
+    if html and (html.is_dir() or not html.parent.is_dir()):
+        raise SetupError(f"can't write {html}; give --html a file in a folder that exists")
+    if timings and not url:
+        report = analyse(timings)
+    elif url and not timings and key_a is not None and key_b is not None:
+        a, b = Party("A", key_a.strip(), salt_a), Party("B", key_b.strip(), salt_b)
+        if (a.key, a.salt) == (b.key, b.salt):
+            typer.echo("warning: both keys are the same, so any cache will look like a leak", err=True)
+        report = _audit(url, a, b, Options(model or (), samples, primes, max_requests, evict_tokens))
+    else:
+        raise SetupError("give either a URL with --key-a and --key-b, or --timings FILE")
+
+    if as_json:
+        print(json.dumps(output.as_json(report), indent=2))
+    else:
+        output.print_summary(report, Console())
+    if html:
+        try:
+            html.write_text(page.as_html(report), encoding="utf-8")
+        except OSError as error:
+            raise SetupError(f"can't write {html}: {error.strerror}") from None
+    raise typer.Exit(EXIT_CODES[report.verdict])
+
+
+def _audit(url: str, a: "Party", b: "Party", options: "Options") -> "Report":
+    """Shows progress on standard error: one live line on a terminal, and a line for each step elsewhere."""
+    import asyncio
+
+    from rich.console import Console
+    from rich.text import Text
+
+    from partywall.audit.run import audit
+
+    console = Console(stderr=True)
+    last_step = None
+    with console.status("Starting", refresh_per_second=4) as status:
+
+        def show(step: str, sent: int) -> None:
+            nonlocal last_step
+            line = Text(f"{step} (request {sent:,} of at most {options.max_requests:,})")
+            if console.is_terminal:
+                status.update(line)
+            elif step != last_step:
+                console.print(line, soft_wrap=True)
+            last_step = step
+
+        return asyncio.run(audit(url, a, b, options, show))
