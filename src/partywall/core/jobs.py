@@ -31,6 +31,19 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
+class Constraint:
+    """The output is one JSON value that `schema` allows. A backend enforces that, or refuses the job.
+
+    With a `trigger` the output is free text, and such a value must follow each `trigger` in it.
+    """
+
+    schema: str = field(repr=False)  # as JSON; every $ref points into it
+    param: str  # the request's field to name in a refusal
+    trigger: str | None = None
+    bare: bool = False  # output that opens with "{" counts as triggered
+
+
+@dataclass(frozen=True, slots=True)
 class Generation:
     """`n` choices for each prompt. Choice `i` continues prompt `i // n`."""
 
@@ -41,6 +54,7 @@ class Generation:
     logprobs: int | None = None  # how many alternatives to give beside each token; None for no logprobs
     prompt_logprobs: bool = False
     chat: bool = False  # the output is a new message, not more of the prompt's text
+    constraint: Constraint | None = None
 
     @property
     def choices(self) -> int:
