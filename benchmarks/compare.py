@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from random import Random
 from benchmarks import generation, pooling
 from benchmarks.client import Client
 from benchmarks.results import Comparison
-from benchmarks.targets import BenchmarkError, Target, others_paused
+from benchmarks.targets import BenchmarkError, Target, foreign_cpu_seconds, others_paused
 
 # Thread pools spin for a moment after their last job.
 SETTLE_SECONDS = 0.3
@@ -52,15 +53,20 @@ async def compare(name: str, targets: Sequence[Target], runs: int, seed: int) ->
                 await workload.warm_up(client, Random(f"{seed} {name} warm-up {target.name}"))
 
     samples: dict[str, list[float]] = {target.name: [] for target in entrants}
+    noise: dict[str, list[float]] = {}
     for run in range(runs):
         for target in entrants[:: -1 if run % 2 else 1]:
             with others_paused(target, targets):
                 await asyncio.sleep(SETTLE_SECONDS)
+                start, foreign = time.perf_counter(), foreign_cpu_seconds(target)
                 async with Client(target) as client:
                     figure = await workload.measure(client, Random(f"{seed} {name} {run}"))
+                cores = (foreign_cpu_seconds(target) - foreign) / (time.perf_counter() - start)
+            if target.pid or not target.url:
+                noise.setdefault(target.name, []).append(round(max(cores, 0), 2))
             print(f"{name}, run {run + 1}, {target.name}: {figure:.2f} {workload.unit}", file=sys.stderr)
             samples[target.name].append(figure)
-    return Comparison(name, workload.unit, workload.higher_is_better, samples)
+    return Comparison(name, workload.unit, workload.higher_is_better, samples, noise)
 
 
 def _takes_part(target: Target, name: str) -> bool:

@@ -26,7 +26,7 @@ def load_tokenizer(source: str) -> Tokenizer:
 
 @cache
 def onnx_embedder() -> Model:
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = psutil.cpu_count(logical=False)

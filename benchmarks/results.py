@@ -3,7 +3,7 @@
 import json
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
@@ -20,6 +20,7 @@ class Comparison:
     unit: str
     higher_is_better: bool
     samples: dict[str, list[float]]  # by target, the subject first
+    noise: dict[str, list[float]] = field(default_factory=dict)  # cores that other programs took in each run
 
     @property
     def subject(self) -> str:
@@ -36,7 +37,7 @@ class Comparison:
 
 
 def comparison_table(comparisons: Sequence[Comparison]) -> str:
-    rows = [["workload", "target", "median", "range", "ratio"]]
+    rows = [["workload", "target", "median", "range", "noise", "ratio"]]
     for comparison in comparisons:
         ratios = comparison.ratios()
         for target, samples in comparison.samples.items():
@@ -46,6 +47,7 @@ def comparison_table(comparisons: Sequence[Comparison]) -> str:
                     target,
                     f"{significant(median(samples))} {comparison.unit}",
                     f"{significant(min(samples))} to {significant(max(samples))}",
+                    f"{max(comparison.noise[target]):.2f}" if target in comparison.noise else "",
                     f"{ratios[target]:.2f}" if target in ratios else "",
                 ]
             )

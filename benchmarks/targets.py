@@ -64,6 +64,14 @@ def parse_target(text: str) -> Target:
     return Target(name, url.rstrip("/").removesuffix("/v1"), tuple(keys), isolation, pid, tuple(only))
 
 
+def foreign_cpu_seconds(target: Target) -> float:
+    """A running total of the CPU time that went to neither the target nor this process."""
+    machine = psutil.cpu_times()._asdict()
+    busy = sum(machine.get(kind, 0.0) for kind in ("user", "nice", "system", "steal"))
+    ours = (process.cpu_times() for process in {psutil.Process(), *target.processes()})
+    return float(busy - sum(times.user + times.system for times in ours))
+
+
 @contextmanager
 def others_paused(measured: Target, targets: Iterable[Target]) -> Iterator[None]:
     """Stops every other server whose pid is known, since an idle one may poll and take a core."""

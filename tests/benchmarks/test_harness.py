@@ -17,7 +17,7 @@ from aiohttp.test_utils import TestServer
 from benchmarks import compare, generation
 from benchmarks.client import Client
 from benchmarks.scaling import scaling
-from benchmarks.targets import BenchmarkError, Target, others_paused, parse_target
+from benchmarks.targets import BenchmarkError, Target, foreign_cpu_seconds, others_paused, parse_target
 from partywall.config.loading import load_config
 
 KEYS = tuple(f"key-{tenant}" for tenant in range(160))
@@ -170,6 +170,12 @@ async def test_other_servers_pause_with_their_workers_and_resume_after_a_failure
     finally:
         for process in processes:
             process.kill()
+
+
+def test_cpu_time_of_another_program_counts_as_noise():
+    before = foreign_cpu_seconds(Target("onnxruntime"))
+    subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.5: pass"], check=True)
+    assert foreign_cpu_seconds(Target("onnxruntime")) - before > 0.25
 
 
 def test_a_target_reads_its_keys_and_keeps_them_out_of_its_repr(tmp_path):
