@@ -7,20 +7,13 @@ import signal
 import socket
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import psycopg
 import pytest
 import valkey
 
-
-def wait_until(condition, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return result
+from tests.server import wait_for
 
 
 def free_port():
@@ -55,7 +48,7 @@ class PostgreSQL:
 
     def start(self):
         self._process = self._run("postgres", "-h", "127.0.0.1", "-p", str(self._port), "-k", "", "-F")
-        wait_until(self._answers)
+        wait_for(self._answers)
 
     def stop(self):
         self._process.send_signal(signal.SIGINT)
@@ -98,7 +91,7 @@ class Valkey:
 
     def start(self):
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
-        wait_until(self._answers)
+        wait_for(self._answers)
 
     def stop(self):
         self.client.close()

@@ -11,7 +11,10 @@ from partywall.tenancy.store import Conflict
 
 
 def scope(store, key, acting_for=None):
-    return Directory(store).authenticate(key, acting_for).scope("model", Narrowing()).digest
+    directory = Directory(store)
+    caller = directory.authenticate(key, acting_for)
+    directory.confirm(caller)
+    return caller.scope("model", Narrowing()).digest
 
 
 @pytest.fixture

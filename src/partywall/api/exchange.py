@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from partywall.tenancy.directory import Caller
+from partywall.tenancy.usage import UsageRecord
 
 ResultT = TypeVar("ResultT")
 
@@ -22,6 +23,7 @@ class Exchange:
     body: bytes = field(default=b"", repr=False)
     headers: dict[str, str] = field(default_factory=dict)  # for the response, whatever it turns out to be
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed however the request ends
+    record: UsageRecord | None = None  # once it has ended, if it was let in
     _caller: Caller | None = None
 
     @property

@@ -4,83 +4,179 @@ This is plain ASGI, because Starlette's BaseHTTPMiddleware hides a disconnect fr
 """
 
 import asyncio
+import logging
+import time
+from collections import Counter
+from contextlib import suppress
 
+import orjson
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from partywall.api.errors import error_response, presentable
+from partywall.api.errors import error_body, error_response, presentable
 from partywall.api.exchange import Exchange
-from partywall.core.errors import BodyTooLarge, TooSlow, Unauthenticated
-from partywall.tenancy.directory import Directory
+from partywall.core.errors import (
+    BodyTooLarge,
+    Forbidden,
+    PartywallError,
+    Refusal,
+    TooSlow,
+    Unauthenticated,
+)
+from partywall.tenancy.directory import Caller
+from partywall.tenancy.service import Tenancy
+
+log = logging.getLogger(__name__)
 
 OPEN_PATHS = frozenset({"/health", "/livez", "/readyz"})
 BODY_SECONDS = 30
+LAST_WORD_SECONDS = 1
+
+_CLIENT_LEFT = 499  # nginx's status for it; only the log shows this
 
 
 class Front:
-    def __init__(self, app: ASGIApp, directory: Directory, max_body_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, tenancy: Tenancy, max_body_bytes: int) -> None:
         self._app = app
-        self._directory = directory
+        self._tenancy = tenancy
         self._max_body_bytes = max_body_bytes
+        self._running: set[_Reply] = set()
+
+    def end_all(self, error: PartywallError) -> None:
+        for reply in self._running:
+            reply.interrupt(error)
+
+    def end_disallowed(self) -> Counter[str]:
+        """End the requests of revoked keys and of stopped tenants. Returns how many, by tenant."""
+        ended: Counter[str] = Counter()
+        for reply in self._running:
+            try:
+                self._tenancy.directory.confirm(reply.exchange.caller)
+            except Refusal as refusal:
+                ended[reply.exchange.caller.tenant.name] += 1
+                reply.interrupt(refusal)
+        return ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope["exchange"] = Exchange()
         headers = Headers(scope=scope)
         exchange.headers["x-request-id"] = exchange.id
         exchange.echo_label(headers.get("x-request-id"))
-        reply = _Reply(exchange, send)
+        reply, started, is_open = _Reply(exchange, send), time.monotonic(), scope["path"] in OPEN_PATHS
+        caller = failure = None
         try:
-            if scope["path"] not in OPEN_PATHS:
-                exchange.caller = self._directory.authenticate(
-                    bearer(headers), headers.get("x-partywall-tenant")
-                )
-                exchange.body = await read_body(headers, receive, self._max_body_bytes)
-            async with exchange.cleanup:
-                await self._until_disconnect(scope, receive, reply)
+            if is_open:
+                if scope["path"] != "/livez":
+                    self._tenancy.health.check()
+                await self._app(scope, receive, reply)
+            else:
+                exchange.caller = caller = await self._authenticate(headers)
+                self._tenancy.directory.confirm(caller)
+                self._tenancy.health.check()
+                async with exchange.cleanup:
+                    await self._until_interrupted(scope, headers, receive, reply)
         except ClientDisconnect:
             pass
         except Exception as error:
             failure = presentable(error)
-            if not reply.started:
-                await error_response(failure)(scope, receive, reply)
+            await reply.fail(failure, scope, receive)
+        if not is_open:
+            self._account(reply, caller, failure, time.monotonic() - started)
 
-    async def _until_disconnect(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
+    async def _authenticate(self, headers: Headers) -> Caller:
+        directory, key, acting_for = (
+            self._tenancy.directory,
+            bearer(headers),
+            headers.get("x-partywall-tenant"),
+        )
+        try:
+            return directory.authenticate(key, acting_for)
+        except (Unauthenticated, Forbidden):
+            await directory.catch_up()  # the key or the tenant may have been made a moment ago
+            return directory.authenticate(key, acting_for)
+
+    async def _until_interrupted(
+        self, scope: Scope, headers: Headers, receive: Receive, reply: "_Reply"
+    ) -> None:
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            if not reply.finished:
-                deadline.reschedule(0)
+            reply.interrupt(ClientDisconnect())
 
         try:
-            async with asyncio.timeout(None) as deadline:
-                watcher = asyncio.create_task(watch())
+            async with reply.deadline:
+                self._running.add(reply)
+                watcher = None
                 try:
+                    reply.exchange.body = await read_body(headers, receive, self._max_body_bytes)
+                    watcher = asyncio.create_task(watch())
                     await self._app(scope, receive, reply)
                 finally:
-                    watcher.cancel()
-        except TimeoutError:
-            if deadline.expired():
-                raise ClientDisconnect from None
-            raise
+                    self._running.remove(reply)
+                    if watcher:
+                        watcher.cancel()
+        except TimeoutError as error:
+            raise reply.interruption or error from None
+
+    def _account(
+        self, reply: "_Reply", caller: Caller | None, failure: PartywallError | None, seconds: float
+    ) -> None:
+        record = reply.exchange.record
+        if isinstance(failure, Refusal) and record is None:
+            self._tenancy.traffic.refusals[caller.tenant.name if caller else "", failure.code] += 1
+        if log.isEnabledFor(logging.INFO):
+            # Nothing here is a client's own text: not even the path, which could hold a key.
+            fields = {
+                "request_id": reply.exchange.id,
+                "status": reply.status or _CLIENT_LEFT,
+                "ms": round(seconds * 1000, 1),
+            }
+            if caller:
+                fields |= {"tenant": caller.tenant.name, "key_id": caller.key.id}
+            if record:
+                fields |= record._asdict()
+                del fields["at_ms"]
+            if failure:
+                fields["code"] = failure.code
+            log.info("request", extra={"fields": fields})
 
 
 class _Reply:
-    """An ASGI `send` that adds the exchange's headers."""
+    """An ASGI `send` that adds the exchange's headers, and the means to end its request from outside."""
 
     def __init__(self, exchange: Exchange, send: Send) -> None:
-        self._exchange = exchange
+        self.exchange = exchange
+        self.deadline = asyncio.timeout(None)
+        self.interruption: Exception | None = None
+        self.status: int | None = None
         self._send = send
-        self.started = self.finished = False
+        self._streaming = self._finished = False
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.started = True
-            added = [(name.encode(), value.encode()) for name, value in self._exchange.headers.items()]
+            kind = dict(message["headers"]).get(b"content-type", b"")
+            added = [(name.encode(), value.encode()) for name, value in self.exchange.headers.items()]
             message["headers"] = [*message["headers"], *added]
-        elif not message.get("more_body"):
-            self.finished = True
-        await self._send(message)
+            await self._send(message)
+            self.status, self._streaming = message["status"], kind.startswith(b"text/event-stream")
+        else:
+            await self._send(message)
+            self._finished = not message.get("more_body")
+
+    def interrupt(self, cause: Exception) -> None:
+        if not self._finished and self.interruption is None:
+            self.interruption = cause
+            self.deadline.reschedule(0)
+
+    async def fail(self, failure: PartywallError, scope: Scope, receive: Receive) -> None:
+        if self.status is None:
+            await error_response(failure)(scope, receive, self)
+        elif self._streaming and not self._finished:
+            with suppress(TimeoutError):  # a reader who has stalled just loses the connection
+                async with asyncio.timeout(LAST_WORD_SECONDS):
+                    event = b"data: " + orjson.dumps(error_body(failure)) + b"\n\n"
+                    await self({"type": "http.response.body", "body": event})
 
 
 def bearer(headers: Headers) -> str:

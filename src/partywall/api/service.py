@@ -1,63 +1,42 @@
-"""A running server: its models, and what keeps them in step with the store and the calendar."""
+"""A running server: its models, its tenants, and the applications on its two ports."""
 
 import asyncio
-import logging
 
+from partywall.api.admin.app import Admin
 from partywall.api.gate import Gate
 from partywall.api.middleware import Front
 from partywall.api.routes import Routes
 from partywall.api.served import Catalog, ServedModel
+from partywall.api.upkeep import Upkeep
 from partywall.config.server import ServerConfig
-from partywall.core.errors import SetupError
-from partywall.core.prefixes import SharedPrefix
-from partywall.tenancy.directory import Directory
-from partywall.tenancy.store import Store
-
-log = logging.getLogger(__name__)
-
-PREFIX_CHECK_SECONDS = 10
+from partywall.tenancy.service import Tenancy
 
 
 class Service:
-    def __init__(self, config: ServerConfig, store: Store, models: list[ServedModel]) -> None:
+    def __init__(self, config: ServerConfig, tenancy: Tenancy, models: list[ServedModel]) -> None:
         self.models = models
-        self.directory = Directory(store)
-        self.app = Front(Routes(Catalog(models), Gate()), self.directory, config.max_body_bytes)
-        self.shared: dict[ServedModel, list[SharedPrefix]] = {}
+        self.tenancy = tenancy
+        self.app = Front(Routes(Catalog(models), Gate(tenancy)), tenancy, config.max_body_bytes)
+        self.admin = Admin(tenancy, models)
+        self.upkeep = Upkeep(tenancy, models, self.app)
 
     async def start(self) -> None:
+        await self.tenancy.limiter.counters.start()  # first, so that a wrong address fails at once
         for model in self.models:
             await model.backend.start()
-        await self._tell_tenants()
-        await self._share_prefixes()
+        await self.upkeep.start()
+        await self.tenancy.journal.start()
 
     async def maintain(self) -> None:
         """Runs for ever."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.directory.follow(self._tell_tenants))
-            tasks.create_task(self._follow_the_date())
+            tasks.create_task(self.upkeep.run())
+            tasks.create_task(self.tenancy.journal.run())
 
     async def close(self) -> None:
-        for model in self.models:
-            await model.backend.close()
-
-    async def _tell_tenants(self) -> None:
-        policies = self.directory.policies()
-        for model in self.models:
-            await model.backend.set_tenants(policies)
-
-    async def _share_prefixes(self) -> None:
-        for model in self.models:
-            prefixes = [await asyncio.to_thread(prefix.encode) for prefix in model.prefixes]
-            if prefixes != self.shared.get(model):
-                await model.backend.share(prefixes)
-                self.shared[model] = prefixes
-
-    async def _follow_the_date(self) -> None:
-        """A template may write today's date into a prefix."""
-        while True:
-            await asyncio.sleep(PREFIX_CHECK_SECONDS)
-            try:
-                await self._share_prefixes()
-            except SetupError as error:
-                log.error("%s", error)
+        try:
+            for model in self.models:
+                await model.backend.close()
+        finally:
+            await self.tenancy.journal.close()
+            await self.tenancy.limiter.counters.close()

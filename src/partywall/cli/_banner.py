@@ -10,9 +10,10 @@ from partywall.config.server import ServerConfig
 from partywall.core.backend import PROMISES
 
 
-def announce(config: ServerConfig, service: Service, port: int, new_keys: Mapping[str, str]) -> None:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def announce(
+    config: ServerConfig, service: Service, port: int, admin_port: int, new_keys: Mapping[str, str]
+) -> None:
+    url = _url(config.host, port)
     lines = [line for model in service.models for line in _describe(model, service)]
     if new_keys:
         lines += ["", "Made two tenants. Their keys are shown only now:"]
@@ -20,7 +21,13 @@ def announce(config: ServerConfig, service: Service, port: int, new_keys: Mappin
         lines += ["", "Try it:", _curl(url, service.models[0], next(iter(new_keys.values())))]
     else:
         lines += ["", "For a new key, run: partywall key add TENANT"]
-    print(*lines, "", f"Ready on {url}", sep="\n", flush=True)
+    admin = f"Admin on {_url(config.admin_host, admin_port)} (for its key, run: partywall key add --admin)"
+    print(*lines, "", admin, f"Ready on {url}", sep="\n", flush=True)
+
+
+def _url(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _describe(model: ServedModel, service: Service) -> Iterator[str]:
@@ -30,11 +37,14 @@ def _describe(model: ServedModel, service: Service) -> Iterator[str]:
             f"{key} {name}" for key, name in PROMISES.items() if (key in model.backend.promises) == held
         ]:
             yield f"  {verb} {', '.join(promises)}"
-    for index, prefix in enumerate(service.shared[model]):
+    for index, prefix in enumerate(service.upkeep.prefixes[model]):
+        if prefix.audience == frozenset():
+            yield f"  shared prefix {index}: not loaded, as its audience is erased; delete it from the config"
+            continue
         audience = "all tenants" if prefix.audience is None else ", ".join(sorted(prefix.audience))
         shared = model.backend.shared_tokens(prefix)
         yield f"  shared prefix {index}: {shared} of its {len(prefix.ids)} tokens are shared with {audience}"
-        if unknown := sorted((prefix.audience or set()) - service.directory.tenants.keys()):
+        if unknown := sorted((prefix.audience or set()) - service.tenancy.directory.tenants.keys()):
             yield f"    warning: there is no tenant named {', '.join(unknown)}"
 
 

@@ -2,56 +2,115 @@
 
 import asyncio
 import logging
+import signal
 import socket
 import sys
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from partywall.api.service import Service
 from partywall.cli._banner import announce
 from partywall.cli._models import ModelLoader
 from partywall.config.server import ServerConfig
-from partywall.core.errors import SetupError
-from partywall.tenancy.store import Store
+from partywall.core.errors import SetupError, Unavailable
+from partywall.logs import configure_logging
+from partywall.tenancy.alerts import AlertRecord
+from partywall.tenancy.service import Tenancy
+from partywall.tenancy.store import Conflict, Store
 
 log = logging.getLogger(__name__)
 
 FIRST_TENANTS = ("acme", "globex")
+HANG_UP_SECONDS = 2  # for requests that were ended to say so
 
 
 def run(config: ServerConfig) -> None:
+    configure_logging(config.log_format, config.log_level)
     # The engine's thread needs the GIL between steps, and by default may wait 5 ms for it.
     sys.setswitchinterval(0.0005)
     with ExitStack() as stack:
-        listener = stack.enter_context(
-            _bind(config.host, config.port, "--port")
-        )  # first, so as to fail at once
+        # The ports come first, so that one in use fails before any model is loaded.
+        tenants = stack.enter_context(_bind(config.host, config.port, "--port"))
+        admin = stack.enter_context(_bind(config.admin_host, config.admin_port, "--admin-port"))
         store = stack.enter_context(closing(Store.open(config.data_dir, config.database_url)))
-        loader = stack.enter_context(closing(ModelLoader(store, config.threads, _alert)))
-        service = Service(config, store, [loader.load(model) for model in config.models])
-        uvloop.run(_serve(config, store, service, listener))
+        tenancy = Tenancy(config, store)
+
+        def alert(kind: str, message: str, model: str | None = None) -> None:
+            tenancy.alert(AlertRecord(kind, message, model=model))
+
+        loader = stack.enter_context(closing(ModelLoader(store, config.threads, alert)))
+        service = Service(config, tenancy, [loader.load(model) for model in config.models])
+        uvloop.run(_serve(config, service, tenants, admin))
 
 
-async def _serve(config: ServerConfig, store: Store, service: Service, listener: socket.socket) -> None:
+async def _serve(
+    config: ServerConfig, service: Service, tenants: socket.socket, admin: socket.socket
+) -> None:
     try:
         await service.start()
+        _listen(tenants)
+        _listen(admin)
         # Last, so that a start that fails can't swallow keys which are shown only once.
-        keys = {} if store.tenants() else {name: store.add_tenant(name) for name in FIRST_TENANTS}
-        maintenance = asyncio.create_task(service.maintain())
-        while not keys.keys() <= service.directory.tenants.keys():  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-        listener.listen(2048)
-        announce(config, service, listener.getsockname()[1], keys)
-        settings = uvicorn.Config(
-            service.app, lifespan="off", ws="none", access_log=False, log_config=None, server_header=False,
-            interface="asgi3", proxy_headers=False,
-        )  # fmt: skip
-        await uvicorn.Server(settings).serve([listener])
-        maintenance.cancel()
+        keys = _first_tenants(service.tenancy.store)
+        # If upkeep ever fails, the group stops the server, which must not go on with stale keys.
+        async with asyncio.TaskGroup() as tasks:
+            maintenance = tasks.create_task(service.maintain())
+            await service.tenancy.directory.catch_up()
+            signalled = asyncio.Event()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+            front, back = _Port(service.app, tenants, tasks), _Port(service.admin, admin, tasks)
+            announce(config, service, tenants.getsockname()[1], admin.getsockname()[1], keys)
+
+            await signalled.wait()
+            log.info("draining")
+            signalled.clear()
+            impatience = tasks.create_task(signalled.wait())
+            front.should_exit = True  # takes no new connection, and closes each as its reply ends
+            await asyncio.wait(
+                [front.task, impatience], timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED
+            )
+            service.app.end_all(Unavailable("The server is shutting down. Try again.", code="shutting_down"))
+            await asyncio.gather(front.stop(), back.stop())
+            impatience.cancel()
+            maintenance.cancel()
     finally:
         await service.close()
+    log.info("stopped")
+
+
+class _Port(uvicorn.Server):
+    """Serves from when it is made, and leaves signals to us."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket, tasks: asyncio.TaskGroup) -> None:
+        settings = uvicorn.Config(
+            app, lifespan="off", ws="none", access_log=False, log_config=None, server_header=False,
+            interface="asgi3", proxy_headers=False,
+        )  # fmt: skip
+        super().__init__(settings)
+        self.task = tasks.create_task(self.serve([listener]))
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def stop(self) -> None:
+        self.should_exit = True
+        await asyncio.wait([self.task], timeout=HANG_UP_SECONDS)
+        self.task.cancel()
+
+
+def _first_tenants(store: Store) -> dict[str, str]:
+    keys = {}
+    if not store.tenants():
+        with suppress(Conflict):  # another server on the same store was quicker
+            for name in FIRST_TENANTS:
+                keys[name] = store.add_tenant(name)
+    return keys
 
 
 def _bind(host: str, port: int, flag: str) -> socket.socket:
@@ -67,5 +126,8 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
     return listener
 
 
-def _alert(kind: str, message: str) -> None:
-    log.warning("%s: %s", kind, message)
+def _listen(listener: socket.socket) -> None:
+    try:
+        listener.listen(2048)
+    except OSError as error:  # two processes can bind one port, as long as neither listens yet
+        raise SetupError(f"can't listen on port {listener.getsockname()[1]} ({error.strerror})") from None

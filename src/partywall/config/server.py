@@ -37,3 +37,9 @@ class ServerConfig(Section):
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two models are named {repeated[0]}")
         return self
+
+    @model_validator(mode="after")
+    def _ports_differ(self) -> Self:
+        if self.port and (self.host, self.port) == (self.admin_host, self.admin_port):
+            raise ValueError(f"port and admin_port are both {self.port}: choose another with --admin-port")
+        return self

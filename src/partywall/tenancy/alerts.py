@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from partywall.tenancy.database import as_dict
 from partywall.tenancy.schema import alerts
 from partywall.tenancy.store import Store
 from partywall.tenancy.times import timestamp
@@ -40,4 +41,4 @@ def read_alerts(
         query = query.where(alerts.c.at >= since)
     with store.database.read() as connection:
         rows = connection.execute(query).all()
-    return [{**row._asdict(), "at": timestamp(row.at)} for row in reversed(rows)]
+    return [{**as_dict(row), "at": timestamp(row.at)} for row in reversed(rows)]

@@ -16,6 +16,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Engine,
+    Row,
     Table,
     cast,
     column,
@@ -126,6 +127,11 @@ class Database:
             raise StoreUnavailable(f"the store {self.location} {_explain(error.orig)}") from None
         except exc.TimeoutError:
             raise StoreUnavailable(f"the store {self.location} has no free connection; try again") from None
+
+
+def as_dict(row: Row[Any]) -> dict[str, Any]:
+    """SQLAlchemy's names are a subclass of str, which orjson refuses."""
+    return {str(name): value for name, value in row._asdict().items()}
 
 
 def _explain(error: BaseException | None) -> str:

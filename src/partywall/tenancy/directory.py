@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from partywall.core.errors import Forbidden, Unauthenticated
@@ -13,6 +14,7 @@ from partywall.tenancy.store import Changes, Store
 from partywall.tenancy.tenants import Tenant
 
 POLL_INTERVAL = 0.25
+MIN_POLL_INTERVAL = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,8 @@ class Directory:
         self._tenants: dict[str, Tenant] = {}
         self._keys: dict[bytes, Key] = {}
         self._used: set[str] = set()
+        self._hurry = asyncio.Event()
+        self._next_poll = asyncio.Event()  # set when a poll that has yet to begin is over
         if changes := store.changes_since(0):
             self._apply(changes)
 
@@ -58,6 +62,7 @@ class Directory:
         return [tenant.policy for tenant in self._tenants.values() if tenant.status != "erased"]
 
     def authenticate(self, key: str, acting_for: str | None) -> Caller:
+        """Whom a key stands for. `confirm` says whether they may be served now."""
         known = self._valid(digest_of(key))
         if known.kind == "service":
             if not acting_for:
@@ -66,9 +71,7 @@ class Directory:
             raise Unauthenticated("This key is for the admin port.")
         elif acting_for is not None:
             raise Forbidden("Only a service key may send the x-partywall-tenant header.")
-        caller = Caller(self._active(known.tenant or acting_for or ""), known)
-        self._health.check()
-        return caller
+        return Caller(self._living(known.tenant or acting_for or ""), known)
 
     def authenticate_operator(self, key: str) -> Key:
         known = self._valid(digest_of(key))
@@ -77,8 +80,9 @@ class Directory:
         return known
 
     def confirm(self, caller: Caller) -> None:
-        """Raise if the caller's key was revoked, or its tenant stopped, since it was authenticated."""
-        self._active(caller.tenant.name)
+        """Raise if the caller's tenant is suspended or erased, or its key revoked."""
+        if self._living(caller.tenant.name).status == "suspended":
+            raise Forbidden("This tenant is suspended.", code="tenant_suspended")
         key = self._keys.get(caller.key.digest)
         if key is None or key.revoked_at is not None:
             raise Unauthenticated("The API key was revoked.")
@@ -91,17 +95,26 @@ class Directory:
     async def follow(self, on_change: Callable[[], Awaitable[None]]) -> None:
         """Runs for ever. No further change is read while `on_change` runs."""
         while True:
-            await asyncio.sleep(POLL_INTERVAL)
-            changes = None
+            await asyncio.sleep(MIN_POLL_INTERVAL)
+            await _wait(self._hurry, POLL_INTERVAL)
+            self._hurry.clear()
+            this_poll, self._next_poll, changes = self._next_poll, asyncio.Event(), None
             with self._health.attempt("read"):
-                changes = await asyncio.to_thread(self._store.changes_since, self._revision)
+                changes = await self._store.in_thread(self._store.changes_since, self._revision)
             if changes:
                 self._apply(changes)
                 await on_change()
+            this_poll.set()
+
+    async def catch_up(self) -> None:
+        """Wait, for a second at most, to learn of every change made before this call."""
+        self._hurry.set()
+        await _wait(self._next_poll, 1)
 
     def _apply(self, changes: Changes) -> None:
         if changes.revision < self._revision:
-            self._tenants, self._keys = {}, {}
+            self._tenants.clear()
+            self._keys.clear()
         self._revision = changes.revision
         self._tenants |= {tenant.name: tenant for tenant in changes.tenants}
         self._keys |= {key.digest: key for key in changes.keys}
@@ -117,10 +130,14 @@ class Directory:
         self._used.add(key.id)
         return key
 
-    def _active(self, name: str) -> Tenant:
+    def _living(self, name: str) -> Tenant:
         tenant = self._tenants.get(name)
         if tenant is None or tenant.status == "erased":
             raise Forbidden("There is no such tenant.", code="unknown_tenant")
-        if tenant.status == "suspended":
-            raise Forbidden("This tenant is suspended.", code="tenant_suspended")
         return tenant
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

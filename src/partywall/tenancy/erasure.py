@@ -4,8 +4,6 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 
-from sqlalchemy import select
-
 from partywall.config.models import ModelConfig
 from partywall.tenancy.leases import Leases
 from partywall.tenancy.schema import alerts, erasures
@@ -43,13 +41,6 @@ def erase(store: Store, name: str, models: Sequence[ModelConfig], wait: float = 
         if all(reports.get(server, True) for server in running) or time.monotonic() >= deadline:
             return _receipt(store, name, _reports(store, name), models)
         time.sleep(0.1)
-
-
-def awaiting(store: Store, server: str) -> list[str]:
-    """The tenants whose erasure this server has yet to confirm."""
-    query = select(erasures.c.tenant).where(erasures.c.server == server, erasures.c.report.is_(None))
-    with store.database.read() as connection:
-        return list(connection.scalars(query))
 
 
 def confirm(store: Store, tenant: str, server: str, report: ServerReport) -> None:

@@ -8,9 +8,11 @@ from typing import Literal
 
 from partywall.config.server import DEFAULT_STORE_GRACE
 from partywall.core.errors import Unavailable
-from partywall.tenancy.database import StoreUnavailable
+from partywall.tenancy.database import TIMEOUT, StoreUnavailable
 
 log = logging.getLogger(__name__)
+
+HUNG_AFTER = 2 * TIMEOUT  # a frozen database server gives no error at all
 
 
 class StoreHealth:
@@ -21,11 +23,12 @@ class StoreHealth:
 
     def __init__(self, grace: float = DEFAULT_STORE_GRACE) -> None:
         self._grace = grace
-        self._failing_since: dict[str, float] = {}
+        self._deadlines: dict[str, float] = {}  # by when each kind of access must next succeed
+        self._failing: set[str] = set()
 
     @property
     def ok(self) -> bool:
-        return not self._failing_since or time.monotonic() < min(self._failing_since.values()) + self._grace
+        return not self._deadlines or time.monotonic() < min(self._deadlines.values())
 
     def check(self) -> None:
         if not self.ok:
@@ -36,12 +39,16 @@ class StoreHealth:
     def attempt(self, access: Literal["read", "write"]) -> Iterator[None]:
         """Note how the block's use of the store goes. A failure ends the block and goes no further."""
         started = time.monotonic()
+        self._deadlines.setdefault(access, started + HUNG_AFTER + self._grace)
         try:
             yield
         except StoreUnavailable as error:
-            if access not in self._failing_since:
-                self._failing_since[access] = started
+            if access not in self._failing:
+                self._failing.add(access)
+                self._deadlines[access] = started + self._grace
                 log.error("%s", error)
         else:
-            if self._failing_since.pop(access, None) is not None:
+            del self._deadlines[access]
+            if access in self._failing:
+                self._failing.remove(access)
                 log.warning("the store can be %s again", "read" if access == "read" else "written")

@@ -13,7 +13,7 @@ from partywall.tenancy.alerts import AlertRecord, write_alerts
 from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.directory import Directory
 from partywall.tenancy.health import StoreHealth
-from partywall.tenancy.leases import Leases
+from partywall.tenancy.leases import Leases, Tenure
 from partywall.tenancy.store import SERVER_LEASE, Store
 from partywall.tenancy.usage import UsageRecord, write_usage
 
@@ -39,7 +39,7 @@ class Journal:
         self._flushing = asyncio.Lock()
         self.server = f"{SERVER_LEASE}{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
         self._leases = Leases(store, SERVER_TTL)
-        self._tenures = [tenure] if (tenure := self._leases.acquire(self.server)) else []
+        self._tenures: list[Tenure] = []
 
     @property
     def unwritten(self) -> int:
@@ -50,6 +50,11 @@ class Journal:
 
     def alert(self, alert: AlertRecord) -> None:
         self._alerts.append(alert)
+
+    async def start(self) -> None:
+        """Say that this server is running, so that an erasure waits for it."""
+        if tenure := await self._store.in_thread(self._leases.acquire, self.server):
+            self._tenures.append(tenure)
 
     async def run(self) -> None:
         while True:
@@ -64,22 +69,23 @@ class Journal:
             with self._health.attempt("write"):
                 for _ in range(0, len(self._usage), MAX_BATCH):
                     records = self._usage[:MAX_BATCH]
-                    await asyncio.to_thread(write_usage, self._store, records)
+                    await self._store.in_thread(write_usage, self._store, records)
                     del self._usage[: len(records)]
                 if alerts := self._alerts[:]:
-                    await asyncio.to_thread(write_alerts, self._store, alerts)
+                    await self._store.in_thread(write_alerts, self._store, alerts)
                     del self._alerts[: len(alerts)]
                 if beat:
                     self._used_keys |= self._directory.take_used_keys()
-                    await asyncio.to_thread(self._beat)
+                    await self._store.in_thread(self._beat)
 
     async def close(self) -> None:
-        self._last_heartbeat = -math.inf
+        self._last_heartbeat = -math.inf if self._tenures else math.inf
         await self.flush()
         for record in self._usage:  # the log is the last place left for them
             log.error("usage not stored", extra={"fields": record._asdict()})
-        with suppress(StoreUnavailable):
-            await asyncio.to_thread(self._leases.release, self._tenures)
+        if self._tenures:
+            with suppress(StoreUnavailable):
+                await self._store.in_thread(self._leases.release, self._tenures)
 
     def _beat(self) -> None:
         self._leases.renew(self._tenures)

@@ -1,20 +1,23 @@
 """Tenants and keys. Each change is one transaction, which also writes its line of the audit log."""
 
+import asyncio
+import copy
 import getpass
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection, Row, func, literal, select
 
 from partywall.core.errors import InvalidRequest, NotFound
 from partywall.tenancy import schema
-from partywall.tenancy.database import Database
+from partywall.tenancy.database import Database, as_dict
 from partywall.tenancy.keys import Key, KeyKind, digest_of, id_of, new_key
 from partywall.tenancy.tenants import Tenant, TenantSettings, is_name
 from partywall.tenancy.times import timestamp
@@ -22,6 +25,9 @@ from partywall.tenancy.times import timestamp
 MAX_LABEL = 200
 MAX_KEY_YEARS = 100
 SERVER_LEASE = "server/"  # each running server holds a lease with this prefix
+
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
 
 _KEYS = select(*(schema.keys.c[field.name] for field in fields(Key)))
 
@@ -40,20 +46,31 @@ class Changes:
 
 
 class Store:
-    """Every call blocks. `actor` is who the audit log names for a change."""
+    """Calls block. `actor` is who the audit log names for a change."""
 
     def __init__(self, database: Database, actor: str) -> None:
         self.database = database
         self._actor = actor
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="store")
 
     @classmethod
     def open(cls, data_dir: Path, database_url: str | None = None) -> Self:
         return cls(Database(data_dir, database_url), f"user:{_login_name()}")
 
+    def acting_as(self, actor: str) -> Self:
+        store = copy.copy(self)
+        store._actor = actor
+        return store
+
+    async def in_thread(self, call: Callable[[*Args], Result], *args: *Args) -> Result:
+        """For a server's own upkeep, which must not queue behind tokenizing in the loop's threads."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, call, *args)
+
     def close(self) -> None:
+        self._threads.shutdown()
         self.database.close()
 
-    def add_tenant(self, name: str, **settings: Any) -> str:
+    def add_tenant(self, name: str, /, **settings: Any) -> str:
         """Returns the tenant's first key. `settings` are the fields of TenantSettings."""
         if not is_name(name):
             raise InvalidRequest(
@@ -198,7 +215,7 @@ class Store:
             if tenant is not None:
                 query = query.where(log.c.tenant == _find(connection, tenant).name)
             rows = connection.execute(query).all()
-        return [{**row._asdict(), "at": timestamp(row.at)} for row in reversed(rows)]
+        return [{**as_dict(row), "at": timestamp(row.at)} for row in reversed(rows)]
 
     @contextmanager
     def _change(self, action: str, tenant: str | None) -> Iterator["_Change"]:

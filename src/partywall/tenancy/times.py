@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from partywall.core.errors import InvalidRequest
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhdw]?)")
+_DURATION = re.compile(r"([0-9]{1,8}(?:\.[0-9]+)?)([smhdw]?)")
 
 
 def timestamp(seconds: float, precision: str = "seconds") -> str:

@@ -1,0 +1,50 @@
+"""A copy of the server's state, taken on the event loop so that a thread can render it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass
+from typing import Self
+
+from partywall.core.backend import Backend, Load
+from partywall.tenancy.service import Tenancy
+from partywall.tenancy.tenants import Tenant
+from partywall.tenancy.traffic import Served
+
+
+@dataclass(frozen=True, slots=True)
+class ModelState:
+    ready: bool
+    promises: frozenset[str]
+    load: Load
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    since: float
+    models: dict[str, ModelState]
+    tenants: list[Tenant]
+    served: dict[tuple[str, str], Served]
+    refusals: Counter[tuple[str, str]]
+    alerts: Counter[tuple[str, str, str]]
+    queued: dict[str, int]
+    store_ok: bool
+    unwritten: int
+
+    @classmethod
+    async def take(cls, tenancy: Tenancy, backends: Mapping[str, Backend]) -> Self:
+        traffic = tenancy.traffic
+        return cls(
+            traffic.since,
+            {
+                name: ModelState(each.ready, each.promises, await each.load())
+                for name, each in backends.items()
+            },
+            [tenant for tenant in tenancy.directory.tenants.values() if tenant.status != "erased"],
+            {key: copy(served) for key, served in traffic.served.items()},
+            traffic.refusals.copy(),
+            traffic.alerts.copy(),
+            tenancy.limiter.queued(),
+            tenancy.health.ok,
+            tenancy.journal.unwritten,
+        )

@@ -1,0 +1,49 @@
+"""All that a running server keeps about its tenants."""
+
+import logging
+import time
+from dataclasses import asdict
+
+from partywall.config.server import ServerConfig
+from partywall.core.errors import RateLimited
+from partywall.core.jobs import Job
+from partywall.core.scope import Narrowing
+from partywall.tenancy.alerts import AlertRecord
+from partywall.tenancy.directory import Directory
+from partywall.tenancy.health import StoreHealth
+from partywall.tenancy.journal import Journal
+from partywall.tenancy.limits import Limiter
+from partywall.tenancy.monitor import ProbeMonitor
+from partywall.tenancy.store import Store
+from partywall.tenancy.traffic import Traffic
+
+log = logging.getLogger(__name__)
+
+
+class Tenancy:
+    def __init__(self, config: ServerConfig, store: Store) -> None:
+        self.store = store
+        self.health = StoreHealth(config.store_grace)
+        self.directory = Directory(store, self.health)
+        self.journal = Journal(store, self.directory, self.health)
+        self.limiter = Limiter.of(config.valkey_url, config.tenant_queue)
+        self.monitor = ProbeMonitor(config.monitor)
+        self.traffic = Traffic()
+
+    def watch(self, job: Job, narrowing: Narrowing, model: str) -> None:
+        """Show a job to the probe monitor. Raises if the monitor throttles it."""
+        verdict = self.monitor.observe(job, narrowing, time.monotonic())
+        for found in verdict.alerts:
+            self.alert(
+                AlertRecord(found.pattern, found.summary, found.tenant, found.user, model, found.evidence)
+            )
+        if verdict.retry_after is not None:
+            message = "These requests look like cache probing and are being slowed."
+            raise RateLimited(message, retry_after=verdict.retry_after, code="probe_throttled")
+
+    def alert(self, alert: AlertRecord) -> None:
+        # The end user's id stays out of the log, which erasure can't reach.
+        fields = {name: value for name, value in asdict(alert).items() if name not in ("at", "user")}
+        log.warning("alert", extra={"fields": fields})
+        self.traffic.alerts[alert.tenant or "", alert.model or "", alert.kind] += 1
+        self.journal.alert(alert)

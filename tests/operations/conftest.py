@@ -1,0 +1,33 @@
+from contextlib import closing
+
+import pytest
+
+from tests.operations.operated import Operated, Relay
+from tests.server import CHAT_MODEL
+from tests.tenancy.services import postgresql, valkey_server  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    with closing(Relay()) as relay:
+        yield relay
+
+
+@pytest.fixture
+def relay(upstream):
+    yield upstream
+    upstream.release()
+    upstream.engine.faults.clear()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, upstream):
+    """`chat` on the embedded engine and `relay` on an upstream. Each test makes tenants of its own."""
+    prefixes = [
+        {"tokens": list(range(100, 132)), "audience": ["doomed"]},
+        {"tokens": list(range(200, 216)), "audience": ["doomed", "bystander"]},
+    ]
+    chat = {"name": "chat", "source": CHAT_MODEL, "max_model_len": 2048, "kv_cache_tokens": 32768}
+    config = {"models": [{**chat, "shared_prefixes": prefixes}, upstream.model], "tenant_queue": 2}
+    with Operated(tmp_path_factory.mktemp("operated"), config) as server:
+        yield server
