@@ -7,13 +7,14 @@ from partywall.audit.canaries import random_words
 from partywall.audit.endpoint import Interrupted, Party
 from partywall.audit.findings import Experiment, Finding, Level
 from partywall.audit.sharing import COUNT_TRIALS, SHARED_FRACTION, Comparison, Reading, compare, twin
-from partywall.audit.targets import Target, succeeded
+from partywall.audit.targets import Target, reading, succeeded
 
 # 95% of the first covers a block of 128 tokens. The last is the length in the published method.
 LENGTHS = (144, 320, 640, 1280, 2560, 5000)
 SHORT_LENGTHS = (64, 24)
 CLEAR_SAVING_SECONDS = 0.1
-SLOW_SECONDS = 1.0
+SLOW_SECONDS = 0.6  # past this, a hit that the counts show is not timed in full
+SLOWEST_SECONDS = 1.2  # past this, prompts stop growing even with no hit in sight
 
 EXPERIMENT_SECONDS = 10
 FEW_SAMPLES = 24  # enough for arms that hardly overlap
@@ -48,6 +49,7 @@ class Size:
     words: int
     miss_seconds: float
     clear_saving: bool
+    counted: bool  # the repeat reported cached tokens that the miss did not
 
 
 async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Comparison | None]:
@@ -55,9 +57,10 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
     a, b = target.endpoint.a, target.endpoint.b
     size = await _choose_size(target)
     samples = effort.samples or _choose_samples(size, effort)
+    trust_counts = effort.trust_counts or size.miss_seconds > SLOW_SECONDS
     experiments: list[Experiment] = []
 
-    async def run(name: str, primer: Party, fraction: float, samples: int, trust_counts: bool) -> Comparison:
+    async def run(name: str, primer: Party, fraction: float, samples: int) -> Comparison:
         async def prime(words: list[str]) -> Reading:
             return [await target.measure(primer, words) for _ in range(effort.primes)][-1]
 
@@ -73,9 +76,9 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
         experiments.append(_evidence(name if fraction < 1 else f"{name}-whole-prompt", comparison))
         return comparison
 
-    control = await run("same-user", b, SHARED_FRACTION, samples, effort.trust_counts)
+    control = await run("same-user", b, SHARED_FRACTION, samples)
     if not control.shared:
-        control = await run("same-user", b, 1, FEW_SAMPLES, effort.trust_counts)
+        control = await run("same-user", b, 1, FEW_SAMPLES)
     if not control.shared:
         summary = f"Shows no cache: even a repeat by the same key gained nothing. {_reach(experiments[0])}"
         return Finding("no-cache", summary, level="none", experiments=experiments), None
@@ -83,12 +86,12 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
     if not effort.samples:
         # Leave room to see a weaker effect than the control's.
         samples = min(max(samples, MIN_SAMPLES, 2 * len(control.hits)), MAX_SAMPLES)
-    cross = await run("other-key", a, control.shared_fraction, samples, effort.trust_counts)
+    cross = await run("other-key", a, control.shared_fraction, samples)
     reach = _reach(experiments[-1])
     mend = SALTED_MEND if a.salt or b.salt else SHARED_MEND
     if not cross.shared and control.shared_fraction < 1:
         # A cache of whole replies may stand in front of a prefix cache that is isolated.
-        cross = await run("other-key", a, 1, FEW_SAMPLES, effort.trust_counts)
+        cross = await run("other-key", a, 1, FEW_SAMPLES)
     if cross.shared:
         summary = f"Key B can tell what key A sent: {_effect(experiments[-1])}."
         mend = mend if cross.shared_fraction < 1 else WHOLE_PROMPT_MEND
@@ -99,7 +102,7 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
     if "user" not in target.refused_fields:
         colleague = replace(b, user=f"{b.user}-2")
         few = COUNT_TRIALS if control.by_counts else max(FEW_SAMPLES, 2 * len(control.hits))
-        if (await run("other-user", colleague, control.shared_fraction, few, True)).shared:
+        if (await run("other-user", colleague, control.shared_fraction, few)).shared:
             level = "other-user"
         summary += f" Users of one key {'share' if level == 'other-user' else 'do not share'} its cache."
     return Finding("pass", summary, level=level, experiments=experiments), control
@@ -113,7 +116,7 @@ async def _choose_size(target: Target) -> Size:
         if longer is None:
             break
         size = longer
-        if size.clear_saving or size.miss_seconds > SLOW_SECONDS:
+        if size.clear_saving or size.miss_seconds > (SLOW_SECONDS if size.counted else SLOWEST_SECONDS):
             break
     for words in SHORT_LENGTHS:
         size = size or await _try_size(target, words)
@@ -137,7 +140,8 @@ async def _try_size(target: Target, words: int) -> Size | None:
         misses.append(miss.seconds)
         repeats.append(repeat.seconds)
     clear = min(misses) - max(repeats) > max(CLEAR_SAVING_SECONDS, min(misses) / 4)
-    return Size(words, min(misses), clear)
+    counted = (repeat.cached_tokens or 0) - (reading(miss).cached_tokens or 0) > words / 4
+    return Size(words, min(misses), clear, counted)
 
 
 def _choose_samples(size: Size, effort: Effort) -> int:

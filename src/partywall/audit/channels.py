@@ -69,17 +69,15 @@ async def check_neighbours(target: Target) -> Finding:
     alone = [_substance(await target.ask(b, text, **options)) for _ in range(2)]
     if alone[0] != alone[1]:
         return Finding("skipped", "Results vary even when key A is idle, so its part can't be told.")
-    changed = 0
     for _ in range(NEIGHBOUR_TRIALS):
         first, *rest = (target.ask(a, random_text(words), **options) for words in NEIGHBOUR_LENGTHS)
         replies = await send_together(first, target.ask(b, text, **options), *rest)
-        changed += _substance(replies[1]) != alone[0]
-    if changed:
-        return Finding(
-            "warning",
-            f"Key B's result changed in {changed} of {NEIGHBOUR_TRIALS} trials when key A was active.",
-            "Use batch-invariant kernels: partywall's own engine, or VLLM_BATCH_INVARIANT=1 on vLLM.",
-        )
+        if _substance(replies[1]) != alone[0]:
+            return Finding(
+                "warning",
+                "Key B's result was steady alone, and changed when key A was active.",
+                "Use batch-invariant kernels: partywall's own engine, or vLLM's VLLM_BATCH_INVARIANT=1.",
+            )
     return Finding(
         "pass", f"Key B's result was identical in {NEIGHBOUR_TRIALS} trials beside key A's requests."
     )
