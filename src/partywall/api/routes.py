@@ -7,10 +7,15 @@ from partywall.api import status, tokenize
 from partywall.api.endpoint import BoundEndpoint
 from partywall.api.gate import Gate
 from partywall.api.generation import chat, completions
+from partywall.api.pooling import embeddings, scores
 from partywall.api.served import Catalog
 from partywall.core.errors import NotFound, WrongMethod
 
-ENDPOINTS = [*chat.ENDPOINTS, *completions.ENDPOINTS, *tokenize.ENDPOINTS, *status.ENDPOINTS]
+ENDPOINTS = [
+    endpoint
+    for module in (chat, completions, embeddings, scores, tokenize, status)
+    for endpoint in module.ENDPOINTS
+]
 
 
 class Routes:

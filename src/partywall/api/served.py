@@ -10,11 +10,13 @@ from partywall.core.backend import Backend
 from partywall.core.errors import InvalidRequest, NotFound
 from partywall.core.truncation import Fitting, Side
 from partywall.tenancy.directory import Caller
+from partywall.text.pooling import PoolingSettings, PoolingTask
 from partywall.text.prefixes import DeclaredPrefix
+from partywall.text.roles import RoleTokenizer
 from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
 
-Task = Literal["generate"]
+Task = Literal["generate"] | PoolingTask
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,7 @@ class ServedModel:
     backend: Backend
     template: ChatTemplate | None = None
     prefixes: Sequence[DeclaredPrefix] = ()
+    role_tokenizer: RoleTokenizer | None = None
 
     @property
     def name(self) -> str:
@@ -39,6 +42,16 @@ class ServedModel:
     @property
     def limit(self) -> int:
         return self.backend.capacity.max_model_len
+
+    @property
+    def roles(self) -> RoleTokenizer:
+        if self.role_tokenizer is None:
+            raise TypeError(f"{self.name} is not a pooling model")
+        return self.role_tokenizer
+
+    @property
+    def pooling(self) -> PoolingSettings:
+        return self.roles.settings
 
     def fitting(
         self, request: ModelRequest, *, pad: bool = False, part_limits: tuple[int, int] = (0, 0)

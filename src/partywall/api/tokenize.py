@@ -85,6 +85,8 @@ def _encode(model: ServedModel, request: TokenizeRequest) -> Tokens:
         )
     if model.task == "generate" and request.text_pair is None:
         return model.tokenizer.encode_raw(request.prompt or "", frame=request.add_special_tokens)
+    if model.task != "generate" and request.add_special_tokens:
+        return model.roles.encode(request.prompt or "", request.text_pair)
     return model.tokenizer.encode(request.prompt or "", request.text_pair, frame=request.add_special_tokens)
 
 

@@ -12,12 +12,19 @@ from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
 from partywall.hub import Checkpoint, find_checkpoint
 from partywall.tenancy.store import Store
+from partywall.text.pooling import PoolingSettings, read_pooling
 from partywall.text.prefixes import DeclaredPrefix
+from partywall.text.roles import RoleTokenizer
 from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from partywall.engine.loop import Engine
+
+_GENERATION_ONLY = {
+    *("default_max_tokens", "shared_prefixes"),
+    *("kv_cache_tokens", "kv_cache_dtype", "eviction", "working_share"),
+}
 
 
 class ModelLoader:
@@ -29,6 +36,8 @@ class ModelLoader:
 
     def load(self, config: ModelConfig) -> ServedModel:
         checkpoint = find_checkpoint(config.source, config.revision, weights=config.upstream is None)
+        if settings := read_pooling(checkpoint):
+            return self._load_pooling(config, checkpoint, settings)
         capacity = _capacity(config, checkpoint, checkpoint.text_config.get("max_position_embeddings"))
         tokenizer = Tokenizer(checkpoint)
         template = ChatTemplate.load(checkpoint, tokenizer)
@@ -47,6 +56,45 @@ class ModelLoader:
         from partywall.engine.loop import Engine  # late, so that a gateway never loads Numba
 
         return Engine(self._threads)
+
+    def _load_pooling(
+        self, config: ModelConfig, checkpoint: Checkpoint, settings: PoolingSettings
+    ) -> ServedModel:
+        if unused := sorted(_GENERATION_ONLY & config.model_fields_set):
+            raise SetupError(
+                f"{config.name}: {unused[0]} is a setting of models that generate, and this one's task is "
+                f"{settings.task}: remove it"
+            )
+        capacity = _capacity(config, checkpoint, settings.window, settings.limit)
+        tokenizer = Tokenizer(checkpoint)
+        roles = RoleTokenizer(config.name, tokenizer, settings)
+        backend = self._pooler(config, checkpoint, capacity, tokenizer, settings)
+        return ServedModel(
+            config, checkpoint.revision, settings.task, tokenizer, backend, role_tokenizer=roles
+        )
+
+    def _pooler(
+        self, config: ModelConfig, checkpoint: Checkpoint, capacity: Capacity, tokenizer: Tokenizer,
+        settings: PoolingSettings,
+    ) -> Backend:  # fmt: skip
+        if config.upstream and settings.task == "late_interaction":
+            raise SetupError(
+                f"{config.name}: late interaction runs only on the embedded engine, since "
+                f"{config.upstream.kind} doesn't score as ColBERT does: remove `upstream`"
+            )
+        if config.upstream:
+            from partywall.cli.upstreams import open_upstream
+
+            return open_upstream(
+                config, task="embed" if settings.task == "embed" else "classify", tokenizer=tokenizer,
+                capacity=capacity, eos_ids=frozenset(), store=self._store, alert=self._alert,
+            )  # fmt: skip
+
+        from partywall.engine.pooling.pooler import EmbeddedPooler
+
+        return EmbeddedPooler(
+            self._engine, checkpoint, config, capacity=capacity, settings=settings, tokenizer=tokenizer
+        )
 
     def _generator(
         self, config: ModelConfig, checkpoint: Checkpoint, capacity: Capacity, tokenizer: Tokenizer,
@@ -70,8 +118,10 @@ class ModelLoader:
         )  # fmt: skip
 
 
-def _capacity(config: ModelConfig, checkpoint: Checkpoint, window: int | None) -> Capacity:
-    limit, vocab_size = config.max_model_len or window, checkpoint.text_config.get("vocab_size")
+def _capacity(
+    config: ModelConfig, checkpoint: Checkpoint, window: int | None, default: int | None = None
+) -> Capacity:
+    limit, vocab_size = config.max_model_len or default or window, checkpoint.text_config.get("vocab_size")
     if not isinstance(vocab_size, int):
         raise SetupError(f"the config.json of {checkpoint.source} has no vocab_size")
     if not isinstance(limit, int):

@@ -7,12 +7,13 @@ from dataclasses import InitVar, dataclass
 from typing import Generic, TypeVar
 
 from partywall.core.errors import InvalidRequest, Unavailable
-from partywall.core.jobs import Generation, Job
+from partywall.core.jobs import Generation, Job, Pooling
 from partywall.core.tokens import Tokens
 from partywall.core.truncation import check_length
 
 MAX_CHOICES = 128
-MAX_INPUTS = 2048
+MAX_INPUTS = 2048  # or pairs
+MAX_TOKEN_VECTORS = 32768
 
 JobT = TypeVar("JobT", bound=Job)
 
@@ -43,7 +44,7 @@ def admit(job: JobT, capacity: Capacity) -> Admitted[JobT]:
     if isinstance(job, Generation):
         _check_generation(job, capacity)
     else:
-        _check_inputs("input", [(tokens, 0) for tokens in job.inputs], capacity)
+        _check_pooling(job, capacity)
     return Admitted(job, _ADMITTED)
 
 
@@ -61,9 +62,17 @@ def _check_generation(job: Generation, capacity: Capacity) -> None:
         raise InvalidRequest("min_tokens is more than max_tokens.", param="min_tokens")
 
 
+def _check_pooling(job: Pooling, capacity: Capacity) -> None:
+    if not 0 < len(job.inputs) <= 2 * MAX_INPUTS:
+        raise InvalidRequest(f"A request must have from 1 to {MAX_INPUTS} inputs or pairs.", param="input")
+    _check_inputs("input", [(tokens, 0) for tokens in job.inputs], capacity)
+    if job.task == "token_embed" and sum(tokens.billed for tokens in job.inputs) > MAX_TOKEN_VECTORS:
+        raise InvalidRequest(
+            f"A request may ask for the vectors of at most {MAX_TOKEN_VECTORS} tokens.", param="input"
+        )
+
+
 def _check_inputs(name: str, inputs: list[tuple[Tokens, int]], capacity: Capacity) -> None:
-    if not 0 < len(inputs) <= MAX_INPUTS:
-        raise InvalidRequest(f"{name} must have from 1 to {MAX_INPUTS} items.", param=name)
     for index, (tokens, output) in enumerate(inputs):
         item = f"{name}[{index}]" if len(inputs) > 1 else name
         if not tokens.billed:

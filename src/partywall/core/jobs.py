@@ -61,6 +61,9 @@ class Generation:
         return len(self.prompts) * self.n
 
 
+PoolingOutput = Literal["embed", "token_embed", "classify", "maxsim"]
+
+
 @dataclass(frozen=True, slots=True)
 class Pooling:
     """One result for each input: a vector, a vector for each token, a classifier's logits, or a score.
@@ -70,7 +73,7 @@ class Pooling:
 
     scope: Scope
     inputs: tuple[Tokens, ...]
-    task: Literal["embed", "token_embed", "classify", "maxsim"]
+    task: PoolingOutput
     queries: frozenset[int] = frozenset()  # which inputs a late-interaction model reads as queries
 
 

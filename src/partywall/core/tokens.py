@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Self
+from typing import Self, TypeVar
+
+ItemT = TypeVar("ItemT")
 
 FRAME = -1
 """The part of a token that the tokenizer put around the text, such as [CLS], [SEP] or a pad."""
@@ -57,4 +59,16 @@ class Tokens:
             self.mask + (0,) * count,
             self.offsets + ((0, 0),) * count,
             self.parts + (FRAME,) * count,
+        )
+
+    def with_frame_token(self, index: int, token_id: int) -> Self:
+        def insert(values: tuple[ItemT, ...], value: ItemT) -> tuple[ItemT, ...]:
+            return (*values[:index], value, *values[index:])
+
+        return type(self)(
+            insert(self.ids, token_id),
+            insert(self.segment_ids, 0),
+            insert(self.mask, 1),
+            insert(self.offsets, (0, 0)),
+            insert(self.parts, FRAME),
         )

@@ -1,0 +1,1 @@
+"""Routes for embeddings, classes, scores and reranking."""

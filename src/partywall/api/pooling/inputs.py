@@ -1,0 +1,92 @@
+"""What the pooling routes share: from a request's texts and ids to one job, and the envelope of a reply."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partywall.api.endpoint import Call
+from partywall.api.served import ServedModel
+from partywall.api.wire import ModelRequest
+from partywall.core.errors import InvalidRequest, UpstreamFault
+from partywall.core.jobs import Pooling, PoolingOutput
+from partywall.core.tokens import Tokens
+from partywall.core.truncation import fit
+from partywall.text.pooling import Role
+
+Floats = NDArray[np.float32]
+
+
+class PoolingRequest(ModelRequest):
+    padding: Literal["max_length", "do_not_pad"] = "do_not_pad"
+
+
+class Inputs:
+    """Gathers a request's inputs, each fitted to the model, and runs them as one job."""
+
+    def __init__(self, call: Call, model: ServedModel, request: PoolingRequest) -> None:
+        self._call, self._model, self._request = call, model, request
+        self.tokens: list[Tokens] = []
+        self._queries: set[int] = set()
+        self._cut = 0
+
+    def add_text(
+        self, item: str, text: str, pair: str | None = None,
+        *, role: Role | None = None, limits: tuple[int, int] = (0, 0),
+    ) -> None:  # fmt: skip
+        self._add(item, self._model.roles.encode(text, pair, role=role), role, limits)
+
+    def add_ids(self, item: str, ids: Sequence[int], *, role: Role | None = None) -> None:
+        start_id, vocab_size = self._model.roles.start_id, self._model.backend.capacity.vocab_size
+        if start_id not in (None, ids[0]) or min(ids) < 0 or max(ids) >= vocab_size:
+            start = "" if start_id is None else f" and start with {start_id}"
+            raise InvalidRequest(
+                f"{item} is not in this model's token ids, which are from 0 to {vocab_size - 1}{start}. "
+                "Send text instead. With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
+                param=item,
+            )
+        self._add(item, Tokens.from_ids(ids), role, (0, 0))
+
+    async def run(self, task: PoolingOutput) -> Sequence[Floats]:
+        exchange, model, narrowing = self._call.exchange, self._model, self._request.narrowing
+        exchange.report_cut(self._cut)
+        scope = exchange.caller.scope(model.identity, narrowing)
+        job = Pooling(scope, tuple(self.tokens), task, frozenset(self._queries))
+        results = await self._call.gate.pool(exchange, model, job, narrowing)
+        width = {"embed": model.pooling.width, "classify": len(model.pooling.labels)}.get(task)
+        if width and len(results[0]) != width:
+            raise UpstreamFault("The model's engine sent results of another size than its checkpoint's.")
+        return results
+
+    def reply(self, prefix: str, **members: Any) -> dict[str, Any]:
+        billed = sum(tokens.billed for tokens in self.tokens)
+        return {
+            "id": f"{prefix}-{self._call.exchange.id}",
+            "model": self._model.name,
+            **members,
+            "usage": {"prompt_tokens": billed, "total_tokens": billed},
+        }
+
+    def _add(self, item: str, tokens: Tokens, role: Role | None, limits: tuple[int, int]) -> None:
+        model = self._model
+        fitting = model.fitting(self._request, pad=self._request.padding == "max_length", part_limits=limits)
+        fitted = fit(tokens, fitting, model.limit, item=item)
+        if role == "query" and model.task == "late_interaction":
+            self._queries.add(len(self.tokens))
+        self.tokens.append(fitted.tokens)
+        self._cut += fitted.cut
+
+
+def named(field: str, items: Sequence[Any], *, is_list: bool = True) -> list[tuple[str, Any]]:
+    """Each item, after the name that an error gives it. None may be empty."""
+    names = [f"{field}[{index}]" for index in range(len(items))] if is_list else [field]
+    for name, item in zip(names, items, strict=True) if items else [(field, items)]:
+        if not item:
+            raise InvalidRequest(f"{name} is empty.", param=name)
+    return list(zip(names, items, strict=True))
+
+
+def sigmoid(logits: NDArray[Any]) -> NDArray[np.float64]:
+    result: NDArray[np.float64] = np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+    return result

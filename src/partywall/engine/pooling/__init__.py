@@ -1,0 +1,1 @@
+"""Encoders: embeddings, classifiers, cross-encoders and late interaction."""

@@ -1,0 +1,54 @@
+"""Tokenizes text for a pooling model, with the marker and the prompt that its role calls for."""
+
+from dataclasses import replace
+
+from partywall.core.errors import SetupError
+from partywall.core.tokens import FRAME, Tokens
+from partywall.text.pooling import PoolingSettings, Role
+from partywall.text.tokenizer import Tokenizer
+
+
+class RoleTokenizer:
+    """A marker and a prompt join the frame, so no cut takes them and no limit on content counts them."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer, settings: PoolingSettings) -> None:
+        self._tokenizer = tokenizer
+        self.settings = settings
+        sample = tokenizer.encode("a")
+        self.start_id = sample.ids[0] if sample.parts[0] == FRAME else None
+        self._openings: dict[Role | None, tuple[int | None, str]] = {}
+        for role, prompt in settings.prompts.items():
+            marker = None
+            if settings.task == "late_interaction":
+                marker, prompt = self._split_marker(prompt)
+            if tokenizer.encode(prompt).ids != tokenizer.encode_raw(prompt).ids:
+                raise SetupError(f"{name}: a prompt of the checkpoint holds a control token: remove it")
+            self._openings[role] = marker, prompt
+
+    def encode(self, text: str, pair: str | None = None, *, role: Role | None = None) -> Tokens:
+        marker, prompt = self._openings[role]
+        text = prompt + text
+        if self.settings.lower_case:
+            text, pair = text.lower(), pair and pair.lower()
+        tokens = self._tokenizer.encode(text, pair)
+        if prompt:
+            tokens = _frame_prompt(tokens, len(prompt))
+        return tokens if marker is None else tokens.with_frame_token(self.start_id is not None, marker)
+
+    def _split_marker(self, prompt: str) -> tuple[int | None, str]:
+        """A marker is one token, spelled like "[unused0]", or like "[Q] " with its space."""
+        word = prompt.partition(" ")[0]
+        for spelling in (f"{word} ", word):
+            marker = self._tokenizer.token_id(spelling)
+            if marker is not None and word.startswith(("[", "<")) and prompt.startswith(spelling):
+                return marker, prompt.removeprefix(spelling)
+        return None, prompt
+
+
+def _frame_prompt(tokens: Tokens, length: int) -> Tokens:
+    """The first text began with a prompt of `length` characters."""
+    parts, offsets = [], []
+    for part, (start, end) in zip(tokens.parts, tokens.offsets, strict=True):
+        parts.append(FRAME if part == 0 and end <= length else part)
+        offsets.append((max(0, start - length), max(0, end - length)) if part == 0 else (start, end))
+    return replace(tokens, parts=tuple(parts), offsets=tuple(offsets))
