@@ -21,7 +21,7 @@ HEAD = list(range(1000, 1060))
 
 
 def monitor(**settings):
-    return ProbeMonitor(MonitorConfig(**settings), key=b"test")
+    return ProbeMonitor(MonitorConfig(**{"threshold": 32, **settings}), key=b"test")
 
 
 def sweep(length, head=HEAD, start=5000, **fields):
