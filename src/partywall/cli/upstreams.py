@@ -48,7 +48,12 @@ def open_upstream(
         )
     api_key = _api_key(upstream)
     replicas = [
-        Replica(url, Link(url, api_key, upstream.read_timeout), upstream.concurrency) for url in upstream.urls
+        Replica(
+            url,
+            Link(url, api_key, upstream.read_timeout, keep_alive=dialect.keeps_alive),
+            upstream.concurrency,
+        )
+        for url in upstream.urls
     ]
     router = Router(replicas, upstream.spill_over)
     driver = Driver(dialect, tokenizer, capacity.vocab_size, eos_ids)

@@ -19,8 +19,9 @@ from partywall.core.prefixes import SharedPrefix
 from partywall.core.salt import Salter
 from partywall.core.scope import Scope, TenantPolicy
 from partywall.core.tokens import Tokens
+from partywall.upstream.constraints import check_accepted
 from partywall.upstream.driver import Driver
-from partywall.upstream.link import Dropped, Failure, Final
+from partywall.upstream.link import Failure, Final
 from partywall.upstream.probe import PROBE_TENANT
 from partywall.upstream.replica import Replica, Seat
 from partywall.upstream.supervisor import Fleet, Supervisor
@@ -168,9 +169,7 @@ class Upstream:
                 self._supervisors[seat.replica].report(failure)
                 failed.append(seat.replica)
                 elsewhere = any(replica.serving and replica not in failed for replica in self.replicas)
-                again = isinstance(failure, Dropped) and seat.replica.serving
-                hopeless = isinstance(failure, Final) or len(failed) == MAX_ATTEMPTS
-                if hopeless or not (elsewhere or again):
+                if isinstance(failure, Final) or len(failed) == MAX_ATTEMPTS or not elsewhere:
                     raise
             finally:
                 router.release(seat)
@@ -179,10 +178,12 @@ class Upstream:
 class UpstreamGenerator(Upstream):
     def generate(self, admitted: Admitted[Generation]) -> AsyncGenerator[Event, None]:
         job = admitted.job
+        if job.constraint:
+            check_accepted(job.constraint, self._fleet.config.accept_shared_grammar_cache)
+        self._driver.dialect.check(job)
         return self._run(job.scope, [partial(self._choose, job, index) for index in range(job.choices)])
 
     async def _choose(self, job: Generation, index: int, emit: Callable[[Event], None]) -> None:
-        self._driver.dialect.check(job)
         prompt = job.prompts[index // job.n]
         if not prompt.max_tokens and not job.prompt_logprobs:
             return emit(Ending(index, Usage(len(prompt.tokens)), "length"))

@@ -1,5 +1,6 @@
 """Turns an engine's stream into one choice's deltas and ending, and believes none of its counts."""
 
+import json
 from collections.abc import Callable
 from typing import Literal
 
@@ -21,6 +22,7 @@ class Choice:
         self._vocab_size = vocab_size
         self._emit = emit
         self._text = OutputText(vocabulary, call.job.sampling.stop, new_text=call.job.chat)
+        self._json: list[str] = []
         self._output = 0
         self._reason: Literal["stop", "length"] | None = None
         self.started = False
@@ -76,6 +78,8 @@ class Choice:
             self._reason = "stop"
         if self._reason:
             text += self._text.finish()
+        if job.constraint:
+            self._check_json(text)
 
         kept = 0 if job.logprobs is None else self._output - before
         echoed = len(self._call.prompt.tokens) - 1 if job.prompt_logprobs and not self.started else 0
@@ -103,6 +107,15 @@ class Choice:
         return self._text.push_bytes(
             text.encode(), may_stop=self._output > self._call.job.sampling.min_tokens
         )
+
+    def _check_json(self, text: str) -> None:
+        """An engine that can't compile a grammar may generate free text instead."""
+        self._json.append(text)
+        if self._reason == "stop":
+            try:
+                json.loads("".join(self._json))
+            except (ValueError, RecursionError):
+                raise Failure("ignored the schema") from None
 
     def _usage(self) -> Usage:
         return Usage(len(self._call.prompt.tokens), self.cached_tokens or 0, self._output)

@@ -67,6 +67,10 @@ class Dialect(Protocol):
         """How to start the engine so that it passes verification."""
 
     @property
+    def keeps_alive(self) -> bool:
+        """Whether a connection can be used again."""
+
+    @property
     def salts_pooling(self) -> bool: ...
 
     @property
@@ -86,7 +90,7 @@ class Dialect(Protocol):
     def read(self, event: bytes, call: Call, placement: Placement, seen: int) -> Step:
         """`seen` is how many tokens the earlier events accounted for."""
 
-    def blame(self, rejected: Rejected, job: Generation) -> str | None:
+    def blame(self, rejected: Rejected) -> str | None:
         """The caller's field that the engine refused, if it names one."""
 
     async def pool(

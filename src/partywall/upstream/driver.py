@@ -43,7 +43,8 @@ class Driver:
             )
             choice.ending()
         except Rejected as rejected:
-            if rejected.status == 400 and (param := self.dialect.blame(rejected, job)):
+            param = self.dialect.blame(rejected) or (job.constraint and job.constraint.param)
+            if rejected.status == 400 and param:
                 raise InvalidRequest(f"This model's engine refused {param}.", param=param) from None
             raise
         except Failure as failure:

@@ -1,6 +1,7 @@
 """HTTP to one replica. Whatever goes wrong on the way becomes a `Failure`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -12,7 +13,7 @@ from partywall.core.errors import UpstreamFault
 
 MAX_REPLY_BYTES = 128 * 2**20  # one JSON reply, or one event of a stream
 CONNECT_TIMEOUT = 5.0
-KEEP_ALIVE = 3.0  # all three engines close a connection that has been idle for 5 s
+KEEP_ALIVE = 3.0  # the engines close a connection that has been idle for 5 s
 
 
 class Failure(UpstreamFault):
@@ -25,10 +26,6 @@ class Failure(UpstreamFault):
 
 class Unreachable(Failure):
     pass
-
-
-class Dropped(Failure):
-    """The connection broke, which a healthy replica's idle one may do too."""
 
 
 class Unready(Failure):
@@ -63,8 +60,9 @@ def parse(shape: type[ReplyT], data: bytes) -> ReplyT:
 
 
 class Link:
-    def __init__(self, url: str, api_key: str | None, read_timeout: float) -> None:
+    def __init__(self, url: str, api_key: str | None, read_timeout: float, *, keep_alive: bool) -> None:
         self._url = url
+        self._keep_alive = keep_alive
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
@@ -106,16 +104,15 @@ class Link:
             await session.close()
 
     async def _send(self, path: str, body: Mapping[str, Any] | None) -> aiohttp.ClientResponse:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
-                cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would pass from one tenant to the next
-                headers=self._headers,
-                skip_auto_headers=["Accept-Encoding"],  # a proxy that compresses would hold events back
-                timeout=self._timeout,
-            )
+        session = self._session = self._session or self._open()
         method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
-        response = await self._session.request(method, self._url + path, data=data, allow_redirects=False)
+        send = partial(session.request, method, self._url + path, data=data, allow_redirects=False)
+        try:
+            response = await send()
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+            if session.closed or not self._keep_alive:
+                raise
+            response = await send()  # the engine may have closed an idle connection just as we took it
         self._responses.add(response)
         if response.status == 200:
             return response
@@ -123,6 +120,17 @@ class Link:
             if response.status >= 500 or response.status == 429:
                 raise Unready(f"answered {path} with HTTP {response.status}")
             raise Rejected(path, response.status, await _read(response))
+
+    def _open(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE)
+            if self._keep_alive
+            else aiohttp.TCPConnector(limit=0, force_close=True),
+            cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would pass from one tenant to the next
+            headers=self._headers,
+            skip_auto_headers=["Accept-Encoding"],  # a proxy that compresses would hold events back
+            timeout=self._timeout,
+        )
 
 
 async def _read(response: aiohttp.ClientResponse) -> bytes:
@@ -145,4 +153,4 @@ def _failure(error: Exception) -> Failure:
         return Unreachable("can't be reached")
     if isinstance(error, TimeoutError):
         return Final("sent nothing for longer than read_timeout")
-    return Dropped("broke the connection")
+    return Unready("broke the connection")

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import orjson
+
 from partywall.core.jobs import Generation, Logprob, Pooling
 from partywall.core.tokens import Tokens
+from partywall.upstream.constraints import check_keywords
 from partywall.upstream.dialect import Call, Facts, Placement, Pooled, Step, unpadded, unsupported
 from partywall.upstream.link import Failure, Final, Link, Rejected, Reply, parse
 
@@ -70,6 +73,7 @@ class _Embeddings(Reply):
 
 class LlamaCpp:
     flags = "--cache-ram 0 --no-kv-unified -np N -sps 0 --no-slots"
+    keeps_alive = False  # it closes the connection after a stream, without saying so
     salts_pooling = False
     pooling_tasks = frozenset({"embed"})
 
@@ -88,6 +92,8 @@ class LlamaCpp:
 
     def check(self, job: Generation) -> None:
         sampling = job.sampling
+        if job.constraint:
+            check_keywords(job.constraint)
         if job.prompt_logprobs:
             raise unsupported("echo", "it gives no logprobs for the prompt")
         if sampling.min_tokens and not sampling.ignore_eos:
@@ -101,7 +107,8 @@ class LlamaCpp:
         if placement.slot is None:
             raise ValueError("llama.cpp would pick a slot itself, with another scope's prompt in it")
         # Every field is sent, or the server's flags would decide it.
-        return "/completion", {
+        schema = {"json_schema": orjson.Fragment(job.constraint.schema)} if job.constraint else {}
+        return "/completion", schema | {
             "prompt": call.prompt.tokens.ids,
             "n_predict": call.prompt.max_tokens,
             "id_slot": placement.slot,
@@ -153,7 +160,7 @@ class LlamaCpp:
         ]
         return step
 
-    def blame(self, rejected: Rejected, job: Generation) -> str | None:
+    def blame(self, rejected: Rejected) -> str | None:
         return None
 
     async def pool(

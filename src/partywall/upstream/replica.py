@@ -44,6 +44,17 @@ class Replica:
     def has_room(self) -> bool:
         return self.running < self.concurrency and (self.slots is None or self.slots.any_free)
 
+    def describe(self) -> dict[str, str | int | bool | list[str]]:
+        """For the operator."""
+        return {
+            "url": self.url,
+            "state": self.state,
+            "reason": self.reason,
+            "draining": self.draining,
+            "running": self.running,
+            "promises": sorted(self.promises),
+        }
+
     def seat(self, scope: Scope) -> "Seat":
         if self.facts is None:
             raise RuntimeError("a replica that is down has no seats")

@@ -37,7 +37,7 @@ class Router:
         return sum(not waiter.seat.done() for queue in self._queues.values() for waiter in queue)
 
     async def acquire(self, scope: Scope, tokens: int, avoid: Collection[Replica] = ()) -> Seat:
-        """A seat on a verified replica, and on one of `avoid` only if no other is serving."""
+        """A seat on a verified replica that is not one of `avoid`."""
         return await self._wait(scope.tenant.name, scope, tokens, lambda: self._choose(scope, avoid))
 
     async def acquire_on(self, replica: Replica, scope: Scope) -> Seat:
@@ -94,10 +94,9 @@ class Router:
         return True
 
     def _choose(self, scope: Scope, avoid: Collection[Replica]) -> Replica | None:
-        serving = [replica for replica in self._replicas if replica.serving]
+        serving = [replica for replica in self._replicas if replica.serving and replica not in avoid]
         if not serving:
             raise Unavailable("No verified replica of this model is up. Try again shortly.", retry_after=5)
-        serving = [replica for replica in serving if replica not in avoid] or serving
         if len(serving) == 1:
             return serving[0] if serving[0].has_room else None
 

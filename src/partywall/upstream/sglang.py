@@ -7,6 +7,7 @@ from pydantic import RootModel
 
 from partywall.core.jobs import Generation, Logprob, Pooling, Sampling
 from partywall.core.tokens import Tokens
+from partywall.upstream.constraints import check_keywords
 from partywall.upstream.dialect import Call, Facts, Placement, Pooled, Step, unpadded, unsupported
 from partywall.upstream.link import Failure, Link, Rejected, Reply, parse
 
@@ -57,6 +58,7 @@ class _Batch(RootModel[list[_Encoded]]):
 
 class Sglang:
     flags = "its radix cache on for generation, and with --disable-radix-cache for embeddings"
+    keeps_alive = True
     salts_pooling = False
     pooling_tasks = frozenset({"embed"})
 
@@ -77,6 +79,8 @@ class Sglang:
 
     def check(self, job: Generation) -> None:
         sampling = job.sampling
+        if job.constraint:
+            check_keywords(job.constraint)
         if sampling.seed is not None and sampling.temperature > 0:
             raise unsupported("seed", "it doesn't seed each request")
         if job.logprobs is not None and _changes_logits(sampling):
@@ -99,6 +103,7 @@ class Sglang:
                 "frequency_penalty": sampling.frequency_penalty,
                 "repetition_penalty": sampling.repetition_penalty,
                 "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
+                "json_schema": job.constraint and job.constraint.schema,
                 "ignore_eos": sampling.ignore_eos,
                 "stop_token_ids": [] if sampling.ignore_eos else sorted(call.eos_ids),
             },
@@ -128,7 +133,7 @@ class Sglang:
             step.prompt_logprobs = _read_logprobs(meta.input_token_logprobs, meta.input_top_logprobs or ())
         return step
 
-    def blame(self, rejected: Rejected, job: Generation) -> str | None:
+    def blame(self, rejected: Rejected) -> str | None:
         return None
 
     async def pool(

@@ -9,7 +9,7 @@ from partywall.config.upstream import UpstreamConfig
 from partywall.core.prefixes import SharedPrefix
 from partywall.tenancy.leases import Leases
 from partywall.upstream.dialect import Dialect, Facts
-from partywall.upstream.link import Dropped, Failure, Unreachable, Unready
+from partywall.upstream.link import Failure, Unreachable, Unready
 from partywall.upstream.plugin import confirm_promises, find_plugin
 from partywall.upstream.probe import Prober
 from partywall.upstream.replica import Replica, State
@@ -85,11 +85,11 @@ class Supervisor:
         replica = self._replica
         try:
             async with asyncio.timeout(self._config.health_timeout):
-                facts = await self._describe()
+                facts = await self._fleet.dialect.describe(replica.link)
         except TimeoutError:
             self._lose("down", "didn't answer its health check")
             await replica.link.cut()  # a frozen process or a lost host would never end its requests
-        except (Unreachable, Dropped, Unready) as failure:
+        except (Unreachable, Unready) as failure:
             self._lose("down", failure.reason)  # it may be draining, so its requests run on
         except Failure as failure:
             self._lose("unverified", f"{failure.reason}: check `kind`, `urls`, `model` and `api_key_env`")
@@ -101,12 +101,6 @@ class Supervisor:
                 task = asyncio.create_task(self._tend(facts))
                 self._tending.add(task)
                 task.add_done_callback(self._tending.discard)
-
-    async def _describe(self) -> Facts:
-        try:
-            return await self._fleet.dialect.describe(self._replica.link)
-        except Dropped:
-            return await self._fleet.dialect.describe(self._replica.link)
 
     async def _tend(self, facts: Facts) -> None:
         """Runs for as long as the replica is the process that `facts` describes."""
@@ -201,7 +195,7 @@ class Supervisor:
             return
         replica.state, replica.reason = state, reason
         if state in ("verifying", "serving"):
-            log.info("%s is %s", replica.url, state)
+            log.info("%s %s", replica.url, reason or "is verified, and takes requests")
         else:
             fleet.alert(f"upstream_{state}", f"{replica.url} takes no requests. It {reason}")
         fleet.router.dispatch()

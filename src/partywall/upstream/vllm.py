@@ -89,6 +89,7 @@ class _Results(Reply):
 
 class Vllm:
     flags = "--enable-prefix-caching --enable-prompt-tokens-details, and no KV connector that drops salts"
+    keeps_alive = True
     salts_pooling = True
     pooling_tasks = frozenset({"embed", "classify"})
 
@@ -135,6 +136,7 @@ class Vllm:
             "stop_token_ids": [] if sampling.ignore_eos else sorted(call.eos_ids),
             # The gateway finds stop strings itself, but the count of cached tokens comes only if vLLM ends.
             "stop": sampling.stop[:MAX_STOP_STRINGS],
+            "structured_outputs": job.constraint and {"json": job.constraint.schema},
             "logprobs": job.logprobs,
             "echo": job.prompt_logprobs,
             "return_token_ids": True,
@@ -162,7 +164,7 @@ class Vllm:
                 step.cached_tokens = usage.prompt_tokens_details.cached_tokens
         return step
 
-    def blame(self, rejected: Rejected, job: Generation) -> str | None:
+    def blame(self, rejected: Rejected) -> str | None:
         try:
             error = _Chunk.model_validate_json(rejected.body).error
         except ValidationError:
