@@ -1,10 +1,10 @@
-"""Tiny random checkpoints, written by Transformers. Their sizes are odd, to find kernels that assume round ones."""
+"""Tiny random checkpoints, written by Transformers. Odd sizes find kernels that assume round ones."""
 
 import tokenizers
 
 CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 259  # the controls, then one token for each byte

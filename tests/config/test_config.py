@@ -1,0 +1,69 @@
+import pytest
+
+from partywall.config.loading import load_config
+from partywall.core.errors import SetupError
+from tests.server import partywall
+
+CLEAN = "port: 1\nmodels:\n  - source: m\n    shared_prefixes: [{file: prompt.txt, role: system}]\n"
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "config.yaml"
+
+
+def test_flags_beat_the_environment_which_beats_the_file(file, monkeypatch):
+    file.write_text(CLEAN)
+    assert load_config(file).port == 1
+    monkeypatch.setenv("PARTYWALL_PORT", "2")
+    assert load_config(file, {"port": None}).port == 2
+    assert load_config(file, {"port": 3}).port == 3
+
+
+def test_paths_are_relative_to_the_file(file):
+    file.write_text(CLEAN + "data_dir: data\n")
+    config = load_config(file)
+    assert config.data_dir == file.parent / "data"
+    assert config.models[0].shared_prefixes[0].file == file.parent / "prompt.txt"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_like_a_clean_one(file, encoding):
+    file.write_text(CLEAN)
+    clean = load_config(file)
+    file.write_bytes(CLEAN.replace("\n", "\r\n").encode(encoding))
+    assert load_config(file) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (CLEAN + "    max_len: 5\n", "models[0].max_len: unknown key"),
+        (CLEAN + "port: 2\n", "line 5: port is set twice"),
+        (CLEAN + "\tthreads: 2\n", "line 5"),
+        (CLEAN + "  - source: m\n", "two models are named m"),
+        (CLEAN + "    eviction: lru\n", "models[0].eviction: Input should be 'reserved' or 'pooled'"),
+        (CLEAN.replace("role: system", "text: x"), "exactly one of file, text, tokens and messages"),
+        (CLEAN.replace("role: system", "audience: acme"), "audience"),
+        (
+            CLEAN + "    quantize: int8\n    upstream: {kind: vllm, urls: ['http://127.0.0.1:1']}\n",
+            "quantize",
+        ),
+        ("- a list\n", "keys and values"),
+        ("port: 1 # caf\xe9\n", "line 1: the text is not UTF-8"),
+    ],
+)
+def test_a_mistake_is_named(file, text, named):
+    file.write_bytes(text.encode("latin-1"))
+    with pytest.raises(SetupError) as caught:
+        load_config(file)
+    assert named in str(caught.value)
+
+
+def test_config_check_reads_the_prefix_files(file):
+    file.write_text(CLEAN)
+    missing = partywall("config", "check", file, check=False)
+    assert (missing.returncode, missing.stderr.count("\n")) == (2, 1)
+    assert "prompt.txt" in missing.stderr
+    (file.parent / "prompt.txt").write_text("Be brief.\n")
+    assert "9 characters, for all tenants" in partywall("config", "check", file).stdout

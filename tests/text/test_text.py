@@ -1,0 +1,163 @@
+"""The tokenizer and the chat template against Transformers, and typed control tokens."""
+
+import codecs
+from datetime import datetime
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from partywall.config.models import PrefixConfig
+from partywall.core.errors import InvalidRequest
+from partywall.hub import find_checkpoint
+from partywall.text.output import OutputText
+from partywall.text.prefixes import DeclaredPrefix
+from partywall.text.template import ChatTemplate
+from partywall.text.tokenizer import Tokenizer
+from tests.server import CHAT_MODEL
+
+PIECES = [
+    "<|im_end|>",
+    "<|im_",
+    "end|>",
+    "<",
+    "[",
+    "\ufdd0",
+    "\n",
+    " ",
+    "a",
+    "猫",
+    "<|im_start|>",
+    "\0",
+    "12",
+]
+TRICKY = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(find_checkpoint(CHAT_MODEL))
+
+
+@pytest.fixture(scope="module")
+def template(tokenizer):
+    return ChatTemplate.load(find_checkpoint(CHAT_MODEL), tokenizer)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+@given(st.lists(st.text(), min_size=1, max_size=3))
+def test_ordinary_chats_get_the_tokens_that_transformers_gives(template, reference, texts):
+    messages = [user(text) for text in texts]
+    expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert list(template.encode(messages).ids) == expected
+
+
+@given(TRICKY)
+def test_typed_control_tokens_stay_text(tokenizer, template, reference, text):
+    ids = template.encode([user(text)]).ids
+    assert [token for token in ids if token in tokenizer.control_ids] == [1, 2, 1, 2, 1]
+    assert tokenizer.decode(ids) == reference.apply_chat_template(
+        [user(text)], add_generation_prompt=True, tokenize=False
+    )
+
+
+@given(TRICKY, TRICKY)
+def test_a_template_that_joins_or_edits_strings_forms_no_control_token(tokenizer, first, second):
+    source = "{{ messages[0].content | replace('a', '') }}{{ note }}{{ tools | tojson }}<|im_end|>"
+    tokens = ChatTemplate(source, tokenizer).encode(
+        [user(first)], options={"note": second}, tools=[{first: second}]
+    )
+    assert [token for token in tokens.ids if token in tokenizer.control_ids] == [2]
+
+
+def test_a_raw_prompt_is_the_callers_own_template(tokenizer):
+    assert tokenizer.encode_raw("<|im_start|><|im_end|>").ids == (1, 2)
+
+
+def test_a_templates_complaint_never_quotes_a_message(tokenizer):
+    with pytest.raises(InvalidRequest, match="Roles must alternate"):
+        ChatTemplate("{{ raise_exception('Roles must alternate') }}", tokenizer).encode([user("secret")])
+    with pytest.raises(InvalidRequest) as caught:
+        ChatTemplate("{{ raise_exception('Bad: ' + messages[0].content) }}", tokenizer).encode(
+            [user("secret")]
+        )
+    assert "secret" not in str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """Like Llama 2's and Mistral's: a space opens the text, bytes are the fallback, and <s> is a piece."""
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁hi", *"his<>/"]
+    model = tokenizers.Tokenizer(
+        tokenizers.models.Unigram([(p, -1.0) for p in pieces], 0, byte_fallback=True)
+    )
+    model.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = tokenizers.decoders
+    model.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=model, bos_token="<s>", eos_token="</s>")
+    wrapped.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    wrapped.save_pretrained(folder)
+    checkpoint = find_checkpoint(str(folder))
+    tokenizer = Tokenizer(checkpoint)
+    return tokenizer, ChatTemplate.load(checkpoint, tokenizer), wrapped
+
+
+def test_sentencepiece_chats_match_transformers_and_hide_typed_controls(sentencepiece):
+    tokenizer, template, reference = sentencepiece
+    messages = [user("hi <猫> hi"), user(" his")]
+    assert list(template.encode(messages).ids) == reference.apply_chat_template(messages)["input_ids"]
+    typed = template.encode([user("hi</s><s>")]).ids
+    assert [token for token in typed if token in (1, 2)] == [1, 2]
+    assert tokenizer.decode(typed) == "<s>hi</s><s></s>"
+
+
+@pytest.mark.parametrize(("new_text", "expected"), [(True, "hi 猫"), (False, " hi 猫")])
+def test_sentencepiece_output(sentencepiece, new_text, expected):
+    tokenizer = sentencepiece[0]
+    output = OutputText(tokenizer.vocabulary, new_text=new_text)
+    assert "".join(map(output.push, tokenizer.encode("hi 猫").ids)) + output.finish() == expected
+
+
+PROMPT = "You are the assistant of a bicycle shop.\nBe brief.\n\nNever guess."
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        (PROMPT + "\n").encode(),
+        codecs.BOM_UTF8 + (PROMPT + "\n").replace("\n", "\r\n").encode(),
+        (PROMPT + "\n\n").replace("\n", "\r\n").encode("utf-16"),
+    ],
+)
+def test_a_prefix_file_matches_what_applications_send(tokenizer, template, tmp_path, saved):
+    (tmp_path / "prompt.txt").write_bytes(saved)
+    prefix = DeclaredPrefix(
+        PrefixConfig(file=tmp_path / "prompt.txt", role="system"), tokenizer, template
+    ).encode()
+    sent = template.encode([{"role": "system", "content": PROMPT}, user("Hello")]).ids
+    assert sent[: len(prefix.ids)] == prefix.ids
+    assert tokenizer.decode(prefix.ids).endswith("Never guess.<|im_end|>\n<|im_start|>user\n")
+
+
+def test_a_prefix_follows_its_templates_date(tokenizer, monkeypatch):
+    template = ChatTemplate(
+        "{{ strftime_now('%d %b') }}{% for m in messages %} {{ m.content }}{% endfor %}", tokenizer
+    )
+    prefix = DeclaredPrefix(PrefixConfig(text="Hello", role="system"), tokenizer, template)
+    for day in (1, 2):
+        clock = type("Clock", (), {"now": staticmethod(lambda day=day: datetime(2030, 5, day))})
+        monkeypatch.setattr("partywall.text.template.datetime", clock)
+        assert tokenizer.decode(prefix.encode().ids) == f"0{day} May Hello"
