@@ -25,9 +25,11 @@ _PLUGIN_FLAGS = {"--scheduler-cls": SCHEDULER, "--worker-extension-cls": WORKER_
 
 
 def command(
-    config: Annotated[Path, typer.Option(metavar="FILE", help="The gateway's config file.")],
+    config: Annotated[
+        Path, typer.Option(metavar="FILE", envvar="PARTYWALL_CONFIG", help="The gateway's config file.")
+    ],
     args: Annotated[
-        list[str] | None, typer.Argument(metavar="-- [ARGS]", help="Flags for `vllm serve`.")
+        list[str] | None, typer.Argument(metavar="ARGS", help="Flags for `vllm serve`, after `--`.")
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Which of its models to serve, if several use vLLM.")
