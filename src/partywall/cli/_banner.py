@@ -50,7 +50,15 @@ def _describe(model: ServedModel, service: Service) -> Iterator[str]:
 
 def _curl(url: str, model: ServedModel, key: str) -> str:
     body: dict[str, object]
-    if model.template:
+    if model.task in ("embed", "classify"):
+        path = "/v1/embeddings" if model.task == "embed" else "/classify"
+        body = {"input": "A party wall is shared by two houses."}
+    elif model.task != "generate":
+        path, body = (
+            "/v1/rerank",
+            {"query": "Who shares a wall?", "documents": ["Fish swim.", "Neighbours do."]},
+        )
+    elif model.template:
         path, body = (
             "/v1/chat/completions",
             {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 32},

@@ -1,7 +1,7 @@
 """Builds each served model: its checkpoint, its tokenizer and its backend."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from partywall.api.served import ServedModel
@@ -28,8 +28,8 @@ _GENERATION_ONLY = {
 
 
 class ModelLoader:
-    def __init__(self, store: Store, threads: int | None, alert: Callable[[str, str], None]) -> None:
-        """`alert` takes a kind and a message, from the verification of an upstream."""
+    def __init__(self, store: Store, threads: int | None, alert: Callable[..., None]) -> None:
+        """`alert` takes a kind, a message and `model`, from the verification of an upstream."""
         self._store = store
         self._threads = threads
         self._alert = alert
@@ -87,7 +87,8 @@ class ModelLoader:
 
             return open_upstream(
                 config, task="embed" if settings.task == "embed" else "classify", tokenizer=tokenizer,
-                capacity=capacity, eos_ids=frozenset(), store=self._store, alert=self._alert,
+                capacity=capacity, eos_ids=frozenset(), store=self._store,
+                alert=partial(self._alert, model=config.name),
             )  # fmt: skip
 
         from partywall.engine.pooling.pooler import EmbeddedPooler
@@ -107,7 +108,7 @@ class ModelLoader:
 
             return open_upstream(
                 config, task="generate", tokenizer=tokenizer, capacity=capacity, eos_ids=eos_ids,
-                store=self._store, alert=self._alert,
+                store=self._store, alert=partial(self._alert, model=config.name),
             )  # fmt: skip
 
         from partywall.engine.generator import EmbeddedGenerator
