@@ -20,6 +20,7 @@ from partywall.core.salt import Salter
 from partywall.core.scope import Scope, TenantPolicy
 from partywall.core.tokens import Tokens
 from partywall.upstream.constraints import check_accepted
+from partywall.upstream.dialect import unsupported
 from partywall.upstream.driver import Driver
 from partywall.upstream.link import Failure, Final
 from partywall.upstream.probe import PROBE_TENANT
@@ -198,6 +199,8 @@ Results = tuple[int, list[NDArray[np.float32]]]  # a batch's number, and its res
 class UpstreamPooler(Upstream):
     async def pool(self, admitted: Admitted[Pooling]) -> Sequence[NDArray[np.float32]]:
         job = admitted.job
+        if job.task not in self._driver.dialect.pooling_tasks:
+            raise unsupported("task", f"{job.task} runs only on the embedded engine")
         works = [partial(self._pool, job, *numbered) for numbered in enumerate(_batches(job.inputs))]
         async with aclosing(self._run(job.scope, works)) as batches:
             results = {number: vectors async for number, vectors in batches}

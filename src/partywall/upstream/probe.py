@@ -22,8 +22,8 @@ Task = Literal["generate", "embed", "classify"]
 PROBE_TENANT = TenantPolicy("(verification)", cache_tokens=2048, cache_ttl=60)
 _PROBE_SECRET = sha256(b"partywall verification").digest()  # public: a random salt hides each scope
 
-COUNTED_LENGTH = 24  # tokens, beyond a whole block
-TIMED_LENGTH = 256  # pooling routes give no counts, so a hit must be long enough to show in the time
+CANARY_LENGTH = 300  # tokens: enough to show in the time, and to fill a KV connector's usual chunk of 256
+SLOT_CANARY_LENGTH = 12  # llama.cpp reuses and counts single tokens
 
 
 def probe_scope(tenant: TenantPolicy = PROBE_TENANT) -> Scope:
@@ -40,7 +40,9 @@ class Prober:
 
     def canary(self, facts: Facts) -> list[int]:
         """A probe repeats 95% of this, and that must cover a block."""
-        length = facts.block_size * 9 // 8 + COUNTED_LENGTH if self._task == "generate" else TIMED_LENGTH
+        if facts.slots and self._task == "generate":
+            return self._random_ids(SLOT_CANARY_LENGTH)
+        length = max(CANARY_LENGTH, facts.block_size * 9 // 8)
         return self._random_ids(min(length, facts.window - 2))
 
     @asynccontextmanager

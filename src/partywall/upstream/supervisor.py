@@ -48,6 +48,7 @@ class Supervisor:
         self._replica = replica
         self._fleet = fleet
         self._config = fleet.config
+        self._checking = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
         self._tending: set[asyncio.Task[None]] = set()
 
@@ -79,7 +80,8 @@ class Supervisor:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(self._config.health_interval)
-            await self._check_health()
+            async with self._checking:
+                await self._check_health()
 
     async def _check_health(self) -> None:
         replica = self._replica
@@ -142,7 +144,8 @@ class Supervisor:
             except Leak as leak:
                 # For good, until it restarts: a leak that the next check missed would still be there.
                 self._set("leaking", str(leak))
-                await self._replica.link.cut()
+                async with self._checking:  # a health check that was cut would look like a restart
+                    await self._replica.link.cut()
                 return
             except Failure as failure:
                 doubts += 1

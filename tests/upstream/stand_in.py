@@ -1,0 +1,232 @@
+"""A small server that speaks as vLLM, SGLang or llama.cpp does, with faults that can be switched on.
+
+It has a real prefix cache and no model: every reply is `reply`, and a vector is [sum of ids, count].
+"""
+
+import asyncio
+import json
+import secrets
+from collections import defaultdict
+from itertools import takewhile
+
+from aiohttp import web
+
+BLOCK = 16
+EOS = 2
+REPLY = "Good fences make good neighbours, or so they say."
+
+
+def common_length(first, second):
+    return sum(takewhile(bool, map(int.__eq__, first, second)))
+
+
+class StandIn:
+    def __init__(self, kind, tokenizer, *faults, window=2048, pool=8192, slots=2, connector=None, key=None):
+        self.kind, self.tokenizer, self.faults = kind, tokenizer, set(faults)
+        self.window, self.pool, self.key = window, pool, key
+        self.connector = connector  # a list that several stand-ins share, as an unsalted KV store
+        self.reply = REPLY
+        self.plugin = None
+        self.pinned = []
+        self.requests = []
+        self.active = 0
+        self.hold_after = None  # tokens after which a stream waits for `go_on`
+        self.go_on = asyncio.Event()
+        self.port = 0
+        self._slots = [[] for _ in range(slots)]
+        self._by_salt = defaultdict(list)
+        self._ram = []
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def tenant_requests(self):
+        """Verification asks for one token, and the tests for more."""
+        return [body for body in self.requests if self._max_tokens(body) > 1]
+
+    async def start(self):
+        self.boot = secrets.randbelow(10**9)
+        app = web.Application(middlewares=[self._guard])
+        for path in ("/health", "/v1/models", "/metrics", "/server_info", "/props"):
+            app.router.add_get(path, self._describe)
+        app.router.add_post("/tokenize", self._tokenize)
+        for path in ("/v1/completions", "/generate", "/completion"):
+            app.router.add_post(path, self._generate)
+        for path in ("/pooling", "/score", "/encode", "/v1/embeddings"):
+            app.router.add_post(path, self._pool)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        self.port = self._runner.addresses[0][1]
+        return self
+
+    async def stop(self):
+        if self._runner.server:
+            for connection in self._runner.server.connections:
+                if connection.transport:
+                    connection.transport.abort()
+            await self._runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request, handler):
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+            raise web.HTTPUnauthorized
+        if "frozen" in self.faults:
+            await asyncio.Event().wait()
+        return await handler(request)
+
+    async def _describe(self, request):
+        caches = "cache off" not in self.faults
+        match self.kind, request.path:
+            case _, "/health":
+                return web.Response(status=503 if "unhealthy" in self.faults else 200)
+            case "vllm", "/v1/models":
+                return web.json_response({"data": [{"id": "served", "max_model_len": self.window}]})
+            case "vllm", "/metrics":
+                labels = f'block_size="{BLOCK}",enable_prefix_caching="{caches}"'
+                labels += f',num_gpu_blocks="{self.pool // BLOCK}"'
+                text = f"process_start_time_seconds {self.boot}\nvllm:cache_config_info{{{labels}}} 1.0\n"
+                return web.Response(text=text)
+            case "sglang", "/server_info":
+                sizes = {
+                    "max_req_input_len": min(self.window, self.pool) - 6,
+                    "max_total_num_tokens": self.pool,
+                }
+                return web.json_response(
+                    {"model_path": "m", "random_seed": self.boot, "disable_radix_cache": not caches, **sizes}
+                )
+            case "llama.cpp", "/props":
+                props = {"model_path": "m", "total_slots": len(self._slots), "media_marker": str(self.boot)}
+                return web.json_response({"default_generation_settings": {"n_ctx": self.window}, **props})
+        raise web.HTTPNotFound
+
+    async def _tokenize(self, request):
+        body = await request.json()
+        ids = self.tokenizer.encode_raw(body.get("prompt") or body["content"], frame=False).ids
+        return web.json_response({"tokens": [n + ("other tokenizer" in self.faults) for n in ids]})
+
+    @staticmethod
+    def _max_tokens(body):
+        return body.get("sampling_params", {}).get(
+            "max_new_tokens", body.get("max_tokens", body.get("n_predict", 0))
+        )
+
+    def _look_up(self, body, ids):
+        """How many tokens of the prompt are cached. It is stored for the next request."""
+        if "cache off" in self.faults or "never hits" in self.faults:
+            return 0
+        if self.kind == "llama.cpp":
+            slot = body["id_slot"] % len(self._slots)
+            known = [self._slots[slot], *(self._ram if "RAM cache" in self.faults else [])]
+            self._slots[slot] = ids
+            self._ram.append(ids)
+            reuse = body["cache_prompt"] or "never clears" in self.faults
+            return max(common_length(ids, other) for other in known) if reuse else 0
+        own = self._by_salt[None if "ignores salts" in self.faults else body.get("cache_salt")]
+        others = [prompt for writer, prompt in self.connector or [] if writer is not self]
+        cached = max((common_length(ids, other) for other in [*own, *others, *self.pinned]), default=0)
+        own.append(ids)
+        if self.connector is not None:
+            self.connector.append((self, ids))
+        return min(cached, len(ids) - 1) // BLOCK * BLOCK
+
+    async def _generate(self, request):
+        body = await request.json()
+        if "vllm_xargs" in body:
+            return web.json_response({"kv_transfer_params": self.plugin and {"partywall": self.plugin}})
+        self.requests.append(body)
+        if "500" in self.faults:
+            return web.json_response({"error": {"message": "secret detail"}}, status=500)
+        if "400" in self.faults:
+            return web.json_response({"error": {"message": "secret detail", "param": "min_p"}}, status=400)
+        prompt = body.get("prompt") or body["input_ids"]
+        cached = self._look_up(body, prompt)
+        if "slow misses" in self.faults and not cached:
+            await asyncio.sleep(0.02)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        self.active += 1
+        try:
+            for count, event in enumerate(self._events(body, prompt, cached)):
+                if count == self.hold_after and self._max_tokens(body) > 1:
+                    await self.go_on.wait()
+                await response.write(f"data: {json.dumps(event)}\r\n\r\n: ping\n\n".encode())
+        finally:
+            self.active -= 1
+        return response
+
+    def _events(self, body, prompt, cached):
+        ids = [*self.tokenizer.encode(self.reply, frame=False).ids, EOS]
+        limit = self._max_tokens(body) - ("lowers max_tokens" in self.faults)
+        finish = "abort" if "aborts" in self.faults else "stop" if len(ids) <= limit else "length"
+        ids = [10**6] if "strange token" in self.faults else ids[:limit]
+        read = 1 if "cuts the prompt" in self.faults else len(prompt)
+        cached = None if "no counts" in self.faults else cached
+        speak = {"vllm": self._as_vllm, "sglang": self._as_sglang, "llama.cpp": self._as_llama}[self.kind]
+        events = list(speak(body, ids, read, cached, finish))
+        if "error event" in self.faults:
+            return [events[0], {"error": {"message": "secret detail"}}]
+        if "garbage" in self.faults:
+            return [["secret detail"]]
+        return events[:2] if "stops short" in self.faults else events
+
+    def _as_vllm(self, body, ids, read, cached, finish):
+        for count, token in enumerate(ids, 1):
+            choice = {"token_ids": [token], "finish_reason": finish if count == len(ids) else None}
+            choice["prompt_token_ids"] = body["prompt"][:read] if count == 1 else None
+            yield {"choices": [choice]}
+        details = {} if cached is None else {"prompt_tokens_details": {"cached_tokens": cached}}
+        yield {"choices": [], "usage": {"prompt_tokens": read, "completion_tokens": len(ids), **details}}
+
+    def _as_sglang(self, body, ids, read, cached, finish):
+        for count in range(1, len(ids) + 1):
+            sent = ids[count - 1 if "incremental" in self.faults else 0 : count]
+            meta = {"prompt_tokens": read, "completion_tokens": count, "cached_tokens": cached}
+            meta["finish_reason"] = {"type": finish} if count == len(ids) else None
+            if body["return_logprob"]:
+                meta["output_token_logprobs"] = [[-1 / token, token, None] for token in sent]
+                meta["output_top_logprobs"] = [[[-1 / token, token, None]] for token in sent]
+            if body["logprob_start_len"] == 0:
+                first, *rest = body["input_ids"]
+                meta["input_token_logprobs"] = [[None, first, None], *([-1.0, n, None] for n in rest)]
+            yield {"output_ids": sent, "meta_info": meta}
+
+    def _as_llama(self, body, ids, read, cached, finish):
+        counts = {"tokens_evaluated": read, "timings": {"cache_n": cached}}
+        for count, token in enumerate(ids, 1):
+            yield {"stop": False, "tokens": [token], "tokens_predicted": count, **counts}
+        kind = {"stop": "eos", "length": "limit"}.get(finish, "none")
+        yield {
+            "stop": True,
+            "stop_type": kind,
+            "id_slot": body["id_slot"],
+            "tokens_predicted": len(ids),
+            **counts,
+        }
+
+    async def _pool(self, request):
+        body = await request.json()
+        self.requests.append(body)
+        if "text_1" in body:
+            raise web.HTTPNotImplemented
+        inputs = body.get("input") or body["input_ids"]
+        if "pooling cache" in self.faults:
+            known, self._ram = self._ram, [*self._ram, inputs[0]]
+            if max((common_length(inputs[0], other) for other in known), default=0) < BLOCK:
+                await asyncio.sleep(0.02)
+        vectors = [[float(sum(ids)), float(len(ids))] for ids in inputs]
+        if "null vector" in self.faults:
+            vectors[0][0] = None
+        if "zero vector" in self.faults:
+            vectors[0] = [0.0, 0.0]
+        if "drops a result" in self.faults:
+            vectors.pop()
+        counts = [1 if "cuts the prompt" in self.faults else len(ids) for ids in inputs]
+        if self.kind == "sglang":
+            rows = zip(vectors, counts, strict=False)
+            return web.json_response([{"embedding": v, "meta_info": {"prompt_tokens": n}} for v, n in rows])
+        name = "data" if self.kind == "vllm" else "embedding"
+        data = [{"index": index, name: vector} for index, vector in enumerate(vectors)]
+        return web.json_response({"data": data, "usage": {"prompt_tokens": sum(counts)}})

@@ -1,0 +1,172 @@
+"""No replica serves until it has shown that it keeps scopes apart."""
+
+import pytest
+
+from partywall.core.errors import SetupError, Unavailable, UpstreamFault
+from partywall.core.prefixes import SharedPrefix
+from partywall.core.salt import Salt
+from partywall.core.scope import TenantPolicy
+from tests.upstream.driving import PROMPT, ask, scope_of, stream, until
+from tests.upstream.stand_in import REPLY
+
+LEAKS = [("vllm", "ignores salts"), ("sglang", "ignores salts"), ("llama.cpp", "RAM cache")]
+PLUGIN = {"salt": "pw1", "promises": ["P2", "P4", "P6"], "page_size": 16}
+
+
+def states(backend):
+    return [replica.state for replica in backend.replicas]
+
+
+@pytest.mark.parametrize(("kind", "fault"), LEAKS)
+async def test_a_replica_that_leaks_never_gets_a_request(kind, fault, engine, gateway, alerts):
+    sound, leaking = await engine(kind), await engine(kind, fault)
+    backend = await gateway(sound, leaking)
+    for number in range(20):
+        await ask(backend, f"tenant-{number}")
+    assert (len(sound.tenant_requests), len(leaking.tenant_requests)) == (20, 0)
+    ((alert_kind, message),) = alerts
+    assert alert_kind == "upstream_leaking"
+    assert f"{leaking.url} takes no requests. It served one scope from another's cache: start it" in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "faults", "reason"),
+    [
+        *((kind, [fault], "another's cache") for kind, fault in LEAKS),
+        ("vllm", ["ignores salts", "no counts", "slow misses"], "another's cache"),
+        ("llama.cpp", ["never clears"], "the order to clear it"),
+        ("vllm", ["never hits"], "no cache hit even within one scope.*serve_inconclusive"),
+        ("vllm", ["no counts"], "--enable-prompt-tokens-details"),
+        ("vllm", ["other tokenizer"], "another tokenizer"),
+        ("sglang", ["cuts the prompt"], "cut or changed"),
+    ],
+)
+async def test_start_up_stops_with_the_reason_when_no_replica_passes(kind, faults, reason, engine, gateway):
+    with pytest.raises(SetupError, match=reason):
+        await gateway(await engine(kind, *faults, window=64))
+
+
+@pytest.mark.parametrize("faults", [["no counts", "slow misses"], ["cache off"]])
+async def test_timing_or_a_cache_that_is_off_will_do(faults, engine, gateway):
+    assert "P1" in (await gateway(await engine("vllm", *faults, window=64))).promises
+
+
+async def test_an_inconclusive_replica_serves_on_the_operators_word_without_p1(engine, gateway, alerts):
+    backend = await gateway(await engine("vllm", "never hits"), serve_inconclusive=True)
+    assert (await ask(backend)).text == REPLY
+    assert backend.promises == {"P5"}
+    assert [kind for kind, _ in alerts] == ["upstream_unverified"]
+    with pytest.raises(SetupError, match="another's cache"):
+        await gateway(await engine("vllm", "ignores salts"), serve_inconclusive=True)
+
+
+async def test_a_cache_that_replicas_share_unsalted_takes_one_out(engine, gateway, alerts):
+    connector = []
+    backend = await gateway(*[await engine("vllm", connector=connector) for _ in range(2)])
+    assert sorted(states(backend)) == ["leaking", "serving"]
+    assert "shares a cache with" in alerts[0][1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "faults", "reason"),
+    [
+        ("sglang", [], "drops the salt.*--disable-radix-cache"),
+        ("llama.cpp", ["pooling cache"], "another's cache"),
+    ],
+)
+async def test_a_route_that_drops_the_salt_must_have_no_cache(kind, faults, reason, engine, gateway):
+    with pytest.raises(SetupError, match=reason):
+        await gateway(await engine(kind, *faults, window=64), task="embed", serve_inconclusive=True)
+
+
+async def test_a_leak_that_begins_later_is_found_and_its_requests_are_cut(engine, gateway):
+    replica = await engine("vllm")
+    backend = await gateway(replica, verify_interval=0.05)
+    replica.hold_after = 1
+    async with stream(backend) as events:
+        await anext(events)
+        replica.faults = {"ignores salts"}
+        with pytest.raises(UpstreamFault):
+            await anext(events)
+    assert not backend.ready
+    with pytest.raises(Unavailable):
+        await ask(backend)
+
+
+@pytest.mark.parametrize(("kind", "fault"), LEAKS)
+async def test_a_restart_between_two_health_checks_is_verified(kind, fault, engine, gateway):
+    replica = await engine(kind)
+    backend = await gateway(replica)
+    replica.faults, replica.boot = {fault}, replica.boot + 1
+    await until(lambda: states(backend) == ["leaking"])
+
+    replica.faults = set()
+    await replica.stop()
+    await replica.start()
+    await until(lambda: backend.ready)
+    assert (await ask(backend)).text == REPLY
+
+
+async def test_a_serving_replica_that_stays_inconclusive_goes_out_and_can_return(engine, gateway):
+    replica = await engine("vllm")
+    backend = await gateway(replica, verify_interval=0.05)
+    replica.faults = {"500"}
+    await until(lambda: states(backend) == ["unverified"])
+    replica.faults = set()
+    await until(lambda: backend.ready)
+
+
+async def test_a_broken_peer_does_not_take_a_sound_replica_out(engine, gateway):
+    sound, broken = await engine("vllm"), await engine("vllm")
+    backend = await gateway(sound, broken)
+    broken.faults, sound.boot = {"500"}, sound.boot + 1
+    await until(
+        lambda: backend.replicas[0].facts.boot == str(sound.boot) and states(backend)[0] != "verifying"
+    )
+    assert states(backend)[0] == "serving"
+
+
+async def test_a_replica_that_returns_with_a_shorter_window_stays_out(engine, gateway):
+    replica = await engine("vllm")
+    backend = await gateway(replica)
+    replica.window = 1024
+    await until(lambda: states(backend) == ["unverified"])
+    assert "serves 1024 tokens, and the gateway admits 2048" in backend.replicas[0].reason
+
+
+async def test_operators_mistakes_are_named(engine, gateway, monkeypatch):
+    replica = await engine("vllm", key="sesame")
+    with pytest.raises(SetupError, match=r"HTTP 401.*api_key_env"):
+        await gateway(replica)
+    with pytest.raises(SetupError, match="must name an environment variable"):
+        await gateway(replica, api_key_env="UPSTREAM_KEY")
+    monkeypatch.setenv("UPSTREAM_KEY", "sesame\n")
+    with pytest.raises(SetupError, match=r"/props with HTTP 404.*`kind`"):
+        await gateway(replica, api_key_env="UPSTREAM_KEY", kind="llama.cpp")
+    with pytest.raises(SetupError, match="doesn't list other"):
+        await gateway(replica, api_key_env="UPSTREAM_KEY", model="other")
+    assert (await gateway(replica, api_key_env="UPSTREAM_KEY")).ready
+    await replica.stop()
+    with pytest.raises(SetupError, match="can't be reached"):
+        await gateway(replica, start_timeout=0.1)
+
+
+async def test_only_promises_that_every_replica_has_confirmed_are_reported(engine, gateway):
+    replica, plain = await engine("vllm"), await engine("vllm")
+    replica.plugin = PLUGIN
+    backend = await gateway(replica)
+    await backend.set_tenants([TenantPolicy("acme")])
+    await backend.share([SharedPrefix(tuple(PROMPT))])
+    assert backend.promises == {"P1", "P2", "P4", "P5"}  # it says P6, but the prefix is cold
+    assert backend.shared_tokens(SharedPrefix(tuple(PROMPT))) == 0
+    replica.pinned = [PROMPT]
+    await backend.share([SharedPrefix(tuple(PROMPT))])
+    assert backend.promises == {"P1", "P2", "P4", "P5", "P6"}
+    assert backend.shared_tokens(SharedPrefix(tuple(PROMPT[:40]))) == 32
+
+    await ask(backend)
+    assert Salt.parse(replica.tenant_requests[0]["cache_salt"]).digest == scope_of("acme").digest
+    assert "P2" not in (await gateway(replica, spill_over=True)).promises
+    assert (await gateway(replica, plain)).promises == {"P1", "P5"}
+    replica.plugin = PLUGIN | {"salt": "pw2"}
+    assert (await gateway(replica)).promises == {"P1", "P5"}
