@@ -4,16 +4,12 @@ import httpx
 import pytest
 from playwright.sync_api import sync_playwright
 
-from partywall.api.admin.operations import OPERATIONS
+from partywall.api.admin import app
 from partywall.tenancy.alerts import AlertRecord, write_alerts
 from partywall.tenancy.keys import id_of
 from tests.tenancy.services import program
 
-ROUTES = [("GET", "/"), ("GET", "/metrics")] + [
-    (method, f"/admin{path.format(name='acme')}")
-    for path, methods in OPERATIONS.items()
-    for method in methods
-]
+ROUTES = [(method, path.format(name="acme")) for path, methods in app.ROUTES.items() for method in methods]
 
 
 def test_every_route_needs_the_admin_ports_own_key(server):
@@ -63,6 +59,18 @@ def test_a_tenants_whole_life_through_the_api(server):
     assert [line["actor"] for line in log] == [id_of(server.admin_key)] * 7
 
 
+def test_a_replica_is_drained_and_resumed(server, relay):
+    named = {"url": relay.engine.url}
+    try:
+        (replica,) = server.admin.post("/admin/replicas/drain", json=named).json()["data"]
+        assert (replica["model"], replica["draining"]) == ("relay", True)
+        assert server.metric("replica_serving", **named) == 0
+        assert f"{relay.engine.url}: draining" in server.admin.get("/").text
+    finally:
+        server.admin.post("/admin/replicas/resume", json=named)
+    assert server.ask("acme").is_success
+
+
 @pytest.mark.parametrize(
     ("method", "path", "body", "status", "cause"),
     [
@@ -80,6 +88,7 @@ def test_a_tenants_whole_life_through_the_api(server):
         ("GET", "/admin/tenants/%00", "", 404, "no such tenant"),
         ("GET", "/admin/usage?by=week", "", 400, "by"),
         ("GET", "/admin/usage?since=999999999w", "", 400, "since"),
+        ("POST", "/admin/replicas/drain", '{"url": 5}', 404, "no such replica"),
         ("DELETE", "/admin/tenants/acme", "", 405, "GET, PATCH"),
     ],
 )

@@ -32,6 +32,8 @@ def test_a_service_key_is_the_tenant_that_it_names(server):
     acting = {"x-partywall-tenant": "customer"}
     assert [cached(server, "customer"), cached(server, "service", headers=acting)] == [0, 32]
     assert [server.ask("service").status_code, server.ask("acme", acting).status_code] == [403, 403]
+    twice = [*server.auth("service").items(), ("x-partywall-tenant", "acme"), *acting.items()]
+    assert server.http.get("/v1/models", headers=twice).status_code == 403
     assert server.usage("customer", 2)[1]["key_id"] == id_of(server.keys["service"])
 
 

@@ -26,6 +26,13 @@ def test_twelve_at_once_against_five_a_minute(server):
     assert server.metric("request_refused_total", tenant="five", code="rate_limit_exceeded") == 7
 
 
+def test_tokenizing_counts_as_a_request(server):
+    server.add("counter", rpm=2)
+    calls = [("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": [9]})] * 2
+    replies = [server.post(path, {"model": "chat", **body}, "counter") for path, body in calls]
+    assert [reply.status_code for reply in replies] == [200, 200, 429, 429]
+
+
 def test_tokens_are_reserved_and_then_settled(server):
     server.add("thrifty", tpm=1000)
     reply = server.ask("thrifty", max_tokens=900)

@@ -8,7 +8,7 @@ import pytest
 
 from partywall.config.models import ModelConfig
 from partywall.core.errors import Unavailable
-from partywall.tenancy import database, erasure
+from partywall.tenancy import database, erasure, health
 from partywall.tenancy.alerts import AlertRecord, read_alerts, write_alerts
 from partywall.tenancy.directory import Directory
 from partywall.tenancy.health import StoreHealth
@@ -82,6 +82,14 @@ async def test_a_server_that_cannot_write_refuses_requests_and_loses_nothing(tmp
         await journal.flush()
         assert strict.ok
         assert len(list(UsageReport(store).requests())) == 1
+
+
+def test_a_store_that_hangs_counts_as_failing(monkeypatch):
+    monkeypatch.setattr(health, "HUNG_AFTER", 0)
+    store_health = StoreHealth(grace=0)
+    with store_health.attempt("read"):
+        assert not store_health.ok
+    assert store_health.ok
 
 
 def test_erasure_leaves_the_secret_in_no_file(store, tmp_path):

@@ -85,11 +85,9 @@ class Front:
             self._account(reply, caller, failure, time.monotonic() - started)
 
     async def _authenticate(self, headers: Headers) -> Caller:
-        directory, key, acting_for = (
-            self._tenancy.directory,
-            bearer(headers),
-            headers.get("x-partywall-tenant"),
-        )
+        directory, key = self._tenancy.directory, bearer(headers)
+        # Two of these, as when a back end adds its own to a user's, name no tenant.
+        acting_for = ",".join(headers.getlist("x-partywall-tenant")) or None
         try:
             return directory.authenticate(key, acting_for)
         except (Unauthenticated, Forbidden):

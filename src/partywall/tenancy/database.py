@@ -94,10 +94,15 @@ class Database:
             return time.time()
         return float(connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())").scalar_one())
 
-    def scrub(self) -> bool:
-        """Remove the old versions of overwritten rows from the disk. Returns whether that worked."""
+    def scrub(self, table: Table) -> bool:
+        """Remove the old versions of a small table's rows from the store's files. False if it can't."""
         if not self.is_sqlite:
             return False
+        # secure_delete can miss a copy left by moving a row between pages, but zeroes a freed page whole.
+        with self.write() as connection:
+            rows = [as_dict(row) for row in connection.execute(table.select())]
+            connection.execute(table.delete())
+            connection.execute(table.insert(), rows)
         with self.read() as connection:
             return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one().busy
 

@@ -69,8 +69,8 @@ class Directory:
                 raise Forbidden("A service key must name a tenant in the x-partywall-tenant header.")
         elif known.kind != "tenant":
             raise Unauthenticated("This key is for the admin port.")
-        elif acting_for is not None:
-            raise Forbidden("Only a service key may send the x-partywall-tenant header.")
+        elif acting_for not in (None, known.tenant):
+            raise Forbidden("Only a service key may name another tenant in x-partywall-tenant.")
         return Caller(self._living(known.tenant or acting_for or ""), known)
 
     def authenticate_operator(self, key: str) -> Key:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from partywall.config.models import ModelConfig
 from partywall.tenancy.leases import Leases
-from partywall.tenancy.schema import alerts, erasures
+from partywall.tenancy.schema import alerts, erasures, tenants
 from partywall.tenancy.store import SERVER_LEASE, Store
 
 DEFAULT_WAIT = 20.0
@@ -83,7 +83,7 @@ def _receipt(
     erased = [f"keys revoked: {len(store.keys(name))}", "its settings and its alerts"]
     unreachable = []
     kept = ["its name, which can't be used again", "its usage records and its lines of the audit log"]
-    if store.database.scrub():
+    if store.database.scrub(tenants):
         erased.append("its secret, overwritten in the store's files")
         kept.append("its secret, in any backup made before now")
     elif store.database.is_sqlite:

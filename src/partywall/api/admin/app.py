@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from partywall.api.admin import page
 from partywall.api.admin.metrics import Collector
-from partywall.api.admin.operations import OPERATIONS, Call, Operation
+from partywall.api.admin.operations import OPERATIONS, Call
+from partywall.api.admin.replicas import Replicas
 from partywall.api.admin.snapshot import Snapshot
 from partywall.api.errors import error_response, presentable
 from partywall.api.middleware import bearer, read_body
@@ -37,7 +38,15 @@ from partywall.tenancy.store import Conflict
 
 MAX_BODY_BYTES = 2**20
 
-_ROUTES = [(compile_path(f"/admin{path}")[0], methods) for path, methods in OPERATIONS.items()]
+ROUTES: dict[str, Collection[str]] = {
+    "/": ["GET"],
+    "/metrics": ["GET"],
+    "/admin/replicas": ["GET"],
+    "/admin/replicas/drain": ["POST"],
+    "/admin/replicas/resume": ["POST"],
+    **OPERATIONS,
+}
+_PATTERNS = {route: compile_path(route)[0] for route in ROUTES}
 
 
 class Admin:
@@ -45,6 +54,7 @@ class Admin:
         self._tenancy = tenancy
         self._configs = [model.config for model in models]
         self._backends = {model.name: model.backend for model in models}
+        self._replicas = Replicas(models)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -76,19 +86,21 @@ class Admin:
         return directory.authenticate_operator(key)
 
     async def _answer(self, request: Request, key: Key) -> Response:
-        path, reads = request.scope["path"], request.method == "GET"
-        if path in ("/", "/metrics"):
-            if not reads:
-                raise WrongMethod("This route takes GET.")
-            state = await Snapshot.take(self._tenancy, self._backends)
-            return await asyncio.to_thread(self._page if path == "/" else self._metrics, state)
-
-        operation, name = _route(path, request.method)
+        route, name = _route(request.scope["path"], request.method)
+        reads = request.method == "GET"
         if not reads and key.kind != "admin":
             raise Forbidden("A viewer key only reads.")
         fields = dict(request.query_params) if reads else await _fields(request)
+        if route in ("/", "/metrics"):
+            state = await Snapshot.take(self._tenancy, self._backends, self._replicas.describe())
+            return await asyncio.to_thread(self._page if route == "/" else self._metrics, state)
+        if route not in OPERATIONS:
+            if not reads:
+                self._replicas.drain(fields, route.endswith("/drain"))
+            return JSONResponse({"data": self._replicas.describe()})
+
         call = Call(self._tenancy.store.acting_as(key.id), name, fields, self._configs)
-        result = await asyncio.to_thread(operation, call)
+        result = await asyncio.to_thread(OPERATIONS[route][request.method], call)
         if not reads:
             await self._tenancy.directory.catch_up()  # on this server, a change holds once it is answered
         return JSONResponse(result, 201 if "key" in result else 200)
@@ -106,12 +118,13 @@ class Admin:
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-def _route(path: str, method: str) -> tuple[Operation, str]:
-    for pattern, methods in _ROUTES:
+def _route(path: str, method: str) -> tuple[str, str]:
+    """The route, and the name in the path."""
+    for route, pattern in _PATTERNS.items():
         if match := pattern.match(path):
-            if method not in methods:
-                raise WrongMethod(f"This route takes {', '.join(methods)}.")
-            return methods[method], match.groupdict().get("name", "")
+            if method not in ROUTES[route]:
+                raise WrongMethod(f"This route takes {', '.join(ROUTES[route])}.")
+            return route, match.groupdict().get("name", "")
     raise NotFound("There is no such route.")
 
 

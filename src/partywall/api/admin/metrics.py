@@ -92,6 +92,8 @@ def _models(state: Snapshot) -> Iterator[Metric]:
         yield _gauge(name, meaning, ["tenant", "model_name"], sizes)
     ready = [((name,), model.ready) for name, model in state.models.items()]
     yield _gauge("model_ready", "1 while the model takes requests.", ["model_name"], ready)
+    serving = [((replica["model"], replica["url"]), replica["serving"]) for replica in state.replicas]
+    yield _gauge("replica_serving", "1 while the replica takes requests.", ["model_name", "url"], serving)
     held = [((name, key), key in model.promises) for name, model in state.models.items() for key in PROMISES]
     yield _gauge("promise_holds", "1 while the promise holds for the model.", ["model_name", "promise"], held)
 

@@ -115,20 +115,24 @@ def _log(call: Call) -> Mapping[str, Any]:
 Operation = Callable[[Call], Mapping[str, Any]]
 
 OPERATIONS: dict[str, dict[str, Operation]] = {
-    "/tenants": {"GET": _list_tenants, "POST": _add_tenant},
-    "/tenants/{name}": {
+    "/admin/tenants": {"GET": _list_tenants, "POST": _add_tenant},
+    "/admin/tenants/{name}": {
         "GET": lambda call: call.store.tenant(call.named()).describe(),
         "PATCH": lambda call: call.store.set_tenant(call.name, **call.fields).describe(),
     },
-    "/tenants/{name}/suspend": {"POST": lambda call: call.store.suspend(call.named()).describe()},
-    "/tenants/{name}/resume": {"POST": lambda call: call.store.resume(call.named()).describe()},
-    "/tenants/{name}/rotate-scope": {"POST": lambda call: call.store.rotate_scope(call.named()).describe()},
-    "/tenants/{name}/erase": {
+    "/admin/tenants/{name}/suspend": {"POST": lambda call: call.store.suspend(call.named()).describe()},
+    "/admin/tenants/{name}/resume": {"POST": lambda call: call.store.resume(call.named()).describe()},
+    "/admin/tenants/{name}/rotate-scope": {
+        "POST": lambda call: call.store.rotate_scope(call.named()).describe()
+    },
+    "/admin/tenants/{name}/erase": {
         "POST": lambda call: asdict(erasure.erase(call.store, call.named(), call.models))
     },
-    "/keys": {"GET": _list_keys, "POST": _add_key},
-    "/keys/{name}/revoke": {"POST": lambda call: call.store.revoke_key(call.named()).describe(time.time())},
-    "/usage": {"GET": _usage},
-    "/alerts": {"GET": _alerts},
-    "/log": {"GET": _log},
+    "/admin/keys": {"GET": _list_keys, "POST": _add_key},
+    "/admin/keys/{name}/revoke": {
+        "POST": lambda call: call.store.revoke_key(call.named()).describe(time.time())
+    },
+    "/admin/usage": {"GET": _usage},
+    "/admin/alerts": {"GET": _alerts},
+    "/admin/log": {"GET": _log},
 }

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from partywall.core.backend import Backend, Load
 from partywall.tenancy.service import Tenancy
@@ -23,6 +23,7 @@ class ModelState:
 class Snapshot:
     since: float
     models: dict[str, ModelState]
+    replicas: list[dict[str, Any]]
     tenants: list[Tenant]
     served: dict[tuple[str, str], Served]
     refusals: Counter[tuple[str, str]]
@@ -32,7 +33,9 @@ class Snapshot:
     unwritten: int
 
     @classmethod
-    async def take(cls, tenancy: Tenancy, backends: Mapping[str, Backend]) -> Self:
+    async def take(
+        cls, tenancy: Tenancy, backends: Mapping[str, Backend], replicas: list[dict[str, Any]]
+    ) -> Self:
         traffic = tenancy.traffic
         return cls(
             traffic.since,
@@ -40,6 +43,7 @@ class Snapshot:
                 name: ModelState(each.ready, each.promises, await each.load())
                 for name, each in backends.items()
             },
+            replicas,
             [tenant for tenant in tenancy.directory.tenants.values() if tenant.status != "erased"],
             {key: copy(served) for key, served in traffic.served.items()},
             traffic.refusals.copy(),
