@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from partywall.api.endpoint import Call, Endpoint
 from partywall.api.generation.messages import Messages, TemplateOptions, encode_chat
+from partywall.api.generation.tools import Tools
 from partywall.api.responses import JSONResponse
 from partywall.api.served import ServedModel
 from partywall.api.wire import Ids, ModelRequest
@@ -20,6 +21,7 @@ class TokenizeRequest(ModelRequest):
     text_pair: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
+    tools: Tools = []
     chat_template_kwargs: TemplateOptions = {}
     add_generation_prompt: bool = True
     padding: Literal["max_length", "do_not_pad"] = "do_not_pad"
@@ -34,6 +36,8 @@ class TokenizeRequest(ModelRequest):
             raise ValueError("Send either prompt or messages")
         if self.messages and (self.text_pair is not None or self.return_offsets_mapping):
             raise ValueError("text_pair and return_offsets_mapping go only with prompt")
+        if self.tools and not self.messages:
+            raise ValueError("tools go only with messages")
         return self
 
 
@@ -64,7 +68,8 @@ async def tokenize(call: Call, request: TokenizeRequest) -> Response:
             body["offset_mapping"] = tokens.offsets
         return JSONResponse(body)
 
-    return await call.exchange.offload(prepare)
+    async with call.gate.metered(call.exchange, model):
+        return await call.exchange.offload(prepare)
 
 
 async def detokenize(call: Call, request: DetokenizeRequest) -> Response:
@@ -75,13 +80,18 @@ async def detokenize(call: Call, request: DetokenizeRequest) -> Response:
         check_ids(request.tokens, model.backend.capacity.vocab_size, "tokens")
         return JSONResponse({"prompt": model.tokenizer.decode(request.tokens)})
 
-    return await call.exchange.offload(decode)
+    async with call.gate.metered(call.exchange, model):
+        return await call.exchange.offload(decode)
 
 
 def _encode(model: ServedModel, request: TokenizeRequest) -> Tokens:
     if request.messages:
         return encode_chat(
-            model, request.messages, request.chat_template_kwargs, request.add_generation_prompt
+            model,
+            request.messages,
+            request.chat_template_kwargs,
+            request.add_generation_prompt,
+            request.tools,
         )
     if model.task == "generate" and request.text_pair is None:
         return model.tokenizer.encode_raw(request.prompt or "", frame=request.add_special_tokens)

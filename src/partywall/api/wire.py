@@ -92,18 +92,18 @@ def _refusal(problems: list[ErrorDetails], fields: Any) -> InvalidRequest:
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")[:200]
     if problem["type"] == "extra_forbidden":
         return InvalidRequest(f"The field {name} is not supported.", param=name, code="unsupported_parameter")
-    message = problem["msg"].removeprefix("Value error, ")
+    message = problem["msg"].removeprefix("Value error, ")[:300]
     return InvalidRequest(f"{name}: {message}." if name else f"{message}.", param=name or None)
 
 
 def _path(problem: ErrorDetails, value: Any) -> list[str | int]:
     """The problem's place in the body, without the names that pydantic gives to a union's forms."""
-    path = []
-    for step in problem["loc"]:
+    path, is_missing = [], problem["type"] == "missing"
+    for step in problem["loc"][:-1] if is_missing else problem["loc"]:
         if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
             path.append(step)
             value = value[step]  # type: ignore[index]
-    return [*path, problem["loc"][-1]] if problem["type"] == "missing" else path
+    return [*path, problem["loc"][-1]] if is_missing else path
 
 
 def _field_with_lone_surrogate(body: bytes) -> str | None:

@@ -1,6 +1,7 @@
 """One choice of a request: turns each step's logits into its next events."""
 
 from partywall.core.jobs import Delta, Ending, Event, Generation, Logprob, Usage
+from partywall.engine.guidance import Guide
 from partywall.engine.pages import Claim
 from partywall.engine.sampling import Logits, Sampler, logprob
 from partywall.engine.scheduler import Sequence
@@ -9,12 +10,20 @@ from partywall.text.vocabulary import Vocabulary
 
 
 class Choice:
-    def __init__(self, job: Generation, index: int, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> None:
+    def __init__(
+        self,
+        job: Generation,
+        index: int,
+        vocabulary: Vocabulary,
+        eos_ids: frozenset[int],
+        guide: Guide | None = None,
+    ) -> None:
         prompt = job.prompts[index // job.n]
         claim = Claim(job.scope, prompt.tokens.ids, prompt.max_tokens, reuse=not job.prompt_logprobs)
         self.sequence = Sequence(claim, list(claim.prompt))
         self._job = job
         self._index = index
+        self._guide = guide
         self._eos_ids = frozenset() if job.sampling.ignore_eos else eos_ids
         self._sampler = Sampler(job.sampling, claim.prompt, eos_ids, stream=index % job.n)
         self._text = OutputText(vocabulary, job.sampling.stop, new_text=job.chat)
@@ -26,7 +35,7 @@ class Choice:
 
     def advance(self, logits: Logits) -> list[Event]:
         """Take the logits that `logits_wanted` asked for, once their step is recorded."""
-        job, sequence = self._job, self.sequence
+        job, sequence, guide = self._job, self.sequence, self._guide
         if job.prompt_logprobs:
             following = sequence.ids[sequence.computed - len(logits) + 1 : sequence.computed + 1]
             self._prompt_logprobs += [
@@ -38,13 +47,15 @@ class Choice:
         text, stopped = "", False
         logprobs: tuple[Logprob, ...] = ()
         if sequence.claim.max_tokens:
-            token = self._sampler.choose(logits[-1])
+            token = self._sampler.choose(logits[-1], guide.forbidden() if guide else None)
             sequence.ids.append(token)
             if job.logprobs is not None:
                 logprobs = (logprob(logits[-1], token, job.logprobs),)
             if token not in self._eos_ids:
                 text = self._text.push(token, may_stop=self._usage().output_tokens > job.sampling.min_tokens)
-            stopped = token in self._eos_ids or self._text.stopped
+                if guide:
+                    guide.take(token)
+            stopped = token in self._eos_ids or self._text.stopped or (guide is not None and guide.complete)
 
         usage = self._usage()
         ended = stopped or usage.output_tokens == sequence.claim.max_tokens

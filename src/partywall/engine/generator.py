@@ -19,6 +19,7 @@ from partywall.engine.choice import Choice
 from partywall.engine.decoder import Decoder
 from partywall.engine.decoder_config import DecoderConfig
 from partywall.engine.generation import GenerationLane, Reply
+from partywall.engine.guidance import Guidance
 from partywall.engine.kernels.paged import PAGE_TOKENS, KVLayout, KVPages
 from partywall.engine.loop import Engine
 from partywall.engine.pages import OPERATOR, Claim, PagePool
@@ -42,6 +43,7 @@ class EmbeddedGenerator:
         self._engine, self._config, self._vocabulary = engine, config, vocabulary
         self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < capacity.vocab_size)
         self._backlog = Backlog(config.max_queue or DEFAULT_QUEUE)
+        self._guidance = Guidance(vocabulary, capacity.vocab_size, self._eos_ids)
 
         shape, weights = DecoderConfig.read(checkpoint), Weights(checkpoint)
         layout = KVLayout(
@@ -87,7 +89,11 @@ class EmbeddedGenerator:
     async def generate(self, admitted: Admitted[Generation]) -> AsyncGenerator[Event, None]:
         job = admitted.job
         with self._backlog.hold(job.scope.tenant.name, job.choices):
-            choices = [Choice(job, index, self._vocabulary, self._eos_ids) for index in range(job.choices)]
+            guides = await self._guidance.guides(job.constraint, job.choices) if job.constraint else None
+            choices = [
+                Choice(job, index, self._vocabulary, self._eos_ids, guides[index] if guides else None)
+                for index in range(job.choices)
+            ]
             replies, reply = _channel()
 
             def add() -> None:
@@ -177,4 +183,5 @@ class EmbeddedGenerator:
 def _channel() -> tuple[asyncio.Queue[Any], Reply]:
     """A queue that the engine's thread fills. `max_tokens` bounds it, so no reader stalls a step."""
     queue: asyncio.Queue[Any] = asyncio.Queue()
-    return queue, partial(asyncio.get_running_loop().call_soon_threadsafe, queue.put_nowait)
+    loop = asyncio.get_running_loop()
+    return queue, lambda event: loop.call_soon_threadsafe(queue.put_nowait, event)

@@ -28,8 +28,10 @@ class Sampler:
         self._output: Counter[int] = Counter()
         self._count = 0
 
-    def choose(self, logits: Logits) -> int:
+    def choose(self, logits: Logits, forbidden: NDArray[np.bool_] | None = None) -> int:
         logits = self._adjusted(logits)
+        if forbidden is not None:
+            logits[forbidden] = -np.inf
         greedy = self._settings.temperature < _GREEDY_BELOW
         token = int(logits.argmax()) if greedy else self._draw(logits)
         self._seen.add(token)

@@ -34,7 +34,7 @@ class OutputText:
                 self.stopped, self._held = True, ""
                 return text[: min(found)]
 
-        safe = min((_start_of_partial_match(text, stop) for stop in self._stop), default=len(text))
+        safe = min((start_of_partial_match(text, stop) for stop in self._stop), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -43,7 +43,7 @@ class OutputText:
         return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

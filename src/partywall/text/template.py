@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import jinja2
@@ -15,7 +16,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from partywall.core.errors import InvalidRequest, SetupError
 from partywall.core.tokens import Tokens
 from partywall.hub import Checkpoint
+from partywall.text.calls import ToolSupport
 from partywall.text.controls import MARK
+from partywall.text.reply import END_THINK, THINK, Thinking
 from partywall.text.tokenizer import NAMED_TOKENS, Tokenizer
 
 Message = Mapping[str, Any]
@@ -50,6 +53,22 @@ class ChatTemplate:
             source = next((named["template"] for named in source if named["name"] == "default"), None)
         return cls(source, tokenizer) if source else None
 
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        def render(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> str:
+            try:
+                return self._render(messages, tools, {}, True)
+            except Exception:  # see `encode`
+                return ""
+
+        return ToolSupport.probe(render)
+
+    def thinking(self, prompt: Tokens) -> Thinking:
+        """Whether a reply to this prompt holds reasoning."""
+        if THINK not in self.source and END_THINK not in self.source:
+            return "never"
+        return "begun" if self._tokenizer.decode(prompt.ids[-8:]).rstrip().endswith(THINK) else "maybe"
+
     def encode(
         self,
         messages: Sequence[Message],
@@ -57,20 +76,19 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         options: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        may_think: bool = True,
     ) -> Tokens:
+        """Messages and tools are in OpenAI's form. Without `may_think`, the answer is to come at once."""
         if unknown := sorted((options or {}).keys() - self._options):
             raise InvalidRequest(
                 f"This model's chat template has no option {unknown[0][:64]!r}.", param="chat_template_kwargs"
             )
-        mark = self._tokenizer.controls.mark
+        if not may_think and "enable_thinking" in self._options:
+            options = {**(options or {}), "enable_thinking": False}
         try:
-            rendered = self._template.render(
-                **self._tokenizer.named_tokens,
-                **{name: mark(value) for name, value in (options or {}).items()},
-                messages=[self._marked(message) for message in messages],
-                tools=mark(list(tools)) if tools else None,
-                add_generation_prompt=add_generation_prompt,
-            )
+            if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+                messages, tools = self.tool_support.adapt(messages, tools or ())
+            rendered = self._render(messages, tools, options or {}, add_generation_prompt)
         except _Rejected as error:
             # A template may quote a message in its complaint, and no error holds prompt text.
             reason = f": {error}" if str(error) in self.source else "."
@@ -79,7 +97,29 @@ class ChatTemplate:
             ) from None
         except Exception:  # a template is a program, and fails in any way on a shape that it doesn't expect
             raise InvalidRequest("The chat template can't render these messages.", param="messages") from None
+        if (
+            not may_think
+            and rendered.rstrip().endswith(THINK)
+            and not rendered.rstrip().endswith(MARK + THINK)
+        ):
+            rendered += f"\n{END_THINK}\n\n"
         return self._tokenizer.encode_rendered(rendered)
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None,
+        options: Mapping[str, Any],
+        add_generation_prompt: bool,
+    ) -> str:
+        mark = self._tokenizer.controls.mark
+        return self._template.render(
+            **self._tokenizer.named_tokens,
+            **{name: mark(value) for name, value in options.items()},
+            messages=[self._marked(message) for message in messages],
+            tools=mark(list(tools)) if tools else None,
+            add_generation_prompt=add_generation_prompt,
+        )
 
     def _marked(self, message: Message) -> dict[str, Any]:
         marked: dict[str, Any] = self._tokenizer.controls.mark(dict(message))
@@ -87,7 +127,7 @@ class ChatTemplate:
             marked["role"] = "system"
         if marked["role"] == "assistant" and isinstance(marked.get("content"), str):
             # Templates look for these to drop the reasoning of earlier turns.
-            for tag in ("<think>", "</think>"):
+            for tag in (THINK, END_THINK):
                 marked["content"] = marked["content"].replace(MARK + tag, tag)
         return marked
 

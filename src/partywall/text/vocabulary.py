@@ -4,6 +4,9 @@ import re
 
 import tokenizers
 
+# Some tokenizers flag these as special, but they are what divides a reply into reasoning, text and calls.
+MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]"})
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -21,6 +24,9 @@ class Vocabulary:
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
+        self._hidden = {
+            n for n, token in self._added.items() if token.special and token.content not in MARKERS
+        }
         decoder = tokenizer.decoder
         self._byte_level = decoder is not None and decoder.decode(["a", "\u0120b"]) == "a b"
         # SentencePiece puts a space before a text, which is not part of it.
@@ -38,9 +44,8 @@ class Vocabulary:
         return token.replace("\u2581", " ").encode()
 
     def visible(self, token_id: int) -> bytes:
-        """What the token adds to a reply: nothing, if it is special."""
-        special = token_id in self._added and self._added[token_id].special
-        return b"" if special else self.spelling(token_id)
+        """What the token adds to a reply: nothing, if it is special and no marker."""
+        return b"" if token_id in self._hidden else self.spelling(token_id)
 
     def label(self, token_id: int) -> str:
         """The token as logprobs show it. Part of a character is shown as its bytes, as OpenAI does."""

@@ -1,17 +1,31 @@
 """/v1/chat/completions"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 from starlette.responses import Response
 
 from partywall.api.endpoint import Call, Endpoint
-from partywall.api.generation.messages import Messages, TemplateOptions, encode_chat
-from partywall.api.generation.replies import Json, fit_prompt, reply
+from partywall.api.generation.chat_writer import ChatWriter
+from partywall.api.generation.messages import Messages, TemplateOptions, encode_chat, template_of
+from partywall.api.generation.replies import fit_prompt, reply
+from partywall.api.generation.tools import (
+    NamedTool,
+    TextFormat,
+    Tool,
+    Tools,
+    forced_constraint,
+    format_constraint,
+    strict_constraint,
+)
 from partywall.api.generation.wire import Alternatives, GenerationRequest
-from partywall.core.jobs import Delta, Ending, Event, Generation, Prompt
-from partywall.text.vocabulary import Vocabulary
+from partywall.core.errors import InvalidRequest
+from partywall.core.jobs import Constraint, Generation, Prompt
+from partywall.text.calls import FORCED, LLAMA, CallFormat
+from partywall.text.reply import ReplyReader
+from partywall.text.template import ChatTemplate
 
 
 class ChatRequest(GenerationRequest):
@@ -21,8 +35,6 @@ class ChatRequest(GenerationRequest):
         "modalities": [["text"]],
         "add_special_tokens": [False],
         "continue_final_message": [False],
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
     }
 
     messages: Messages
@@ -30,6 +42,9 @@ class ChatRequest(GenerationRequest):
     add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    tools: Tools = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
 
     @model_validator(mode="after")
     def _asks_for_something(self) -> Self:
@@ -40,18 +55,43 @@ class ChatRequest(GenerationRequest):
         return self
 
 
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    """What a request's tools, tool_choice and response_format come to."""
+
+    constraint: Constraint | None
+    shown: Sequence[Tool] = ()  # in the prompt
+    form: CallFormat | None = None  # of the calls to look for in the reply
+
+    @property
+    def all_json(self) -> bool:
+        return self.constraint is not None and self.constraint.trigger is None
+
+
 async def chat(call: Call, request: ChatRequest) -> Response:
     """Continue a conversation."""
     caller = call.exchange.caller
     model = call.catalog.find(caller, request.model, ["generate"])
+    template, options = template_of(model), request.chat_template_kwargs
 
-    def prepare() -> tuple[Prompt, int]:
+    def prepare() -> tuple[_Plan, Prompt, int]:
+        plan = _plan(request, template)
+        if plan.all_json and options.get("enable_thinking"):
+            raise InvalidRequest(
+                "enable_thinking can't go with a JSON response_format or a forced tool call.",
+                param="chat_template_kwargs",
+            )
         tokens = encode_chat(
-            model, request.messages, request.chat_template_kwargs, request.add_generation_prompt
+            model,
+            request.messages,
+            options,
+            request.add_generation_prompt,
+            plan.shown,
+            may_think=not plan.all_json,
         )
-        return fit_prompt(tokens, request, model, "messages")
+        return plan, *fit_prompt(tokens, request, model, "messages")
 
-    prompt, cut = await call.exchange.offload(prepare)
+    plan, prompt, cut = await call.exchange.offload(prepare)
     call.exchange.report_cut(cut)
     job = Generation(
         caller.scope(model.identity, request.narrowing),
@@ -60,58 +100,42 @@ async def chat(call: Call, request: ChatRequest) -> Response:
         n=request.n,
         logprobs=request.top_logprobs if request.logprobs else None,
         chat=True,
+        constraint=plan.constraint,
     )
-    return await reply(
-        call, model, request, job, lambda _: _Writer(model.tokenizer.vocabulary, request.logprobs)
-    )
+    thinking = "never" if plan.all_json else template.thinking(prompt.tokens)
+    names = {tool.function.name for tool in plan.shown}
+
+    def writer(_: int) -> ChatWriter:
+        reader = ReplyReader(thinking, plan.form, names, parallel=request.parallel_tool_calls)
+        return ChatWriter(reader, model.tokenizer.vocabulary, request.logprobs)
+
+    return await reply(call, model, request, job, writer)
 
 
-class _Writer:
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+def _plan(request: ChatRequest, template: ChatTemplate) -> _Plan:
+    tools, choice = request.tools, request.tool_choice
+    # A model that isn't shown tools doesn't try to call them.
+    if choice == "none" or (choice == "auto" and not tools):
+        return _Plan(format_constraint(request.response_format))
 
-    def __init__(self, vocabulary: Vocabulary, logprobs: bool) -> None:
-        self._vocabulary = vocabulary
-        self._wants_logprobs = logprobs
-        self._opened = False
-
-    def chunks(self, event: Event) -> list[Json]:
-        empty = {"index": event.choice, "delta": {}, "logprobs": None, "finish_reason": None}
-        chunks = [] if self._opened else [empty | {"delta": {"role": "assistant", "content": ""}}]
-        self._opened = True
-        if isinstance(event, Ending):
-            chunks.append(empty | {"finish_reason": event.reason})
-        elif event.text or event.logprobs:
-            chunks.append(empty | {"delta": {"content": event.text}, "logprobs": self._logprobs([event])})
-        return chunks
-
-    def whole(self, deltas: Sequence[Delta], ending: Ending) -> Json:
-        return {
-            "index": ending.choice,
-            "message": {"role": "assistant", "content": "".join(delta.text for delta in deltas)},
-            "logprobs": self._logprobs(deltas),
-            "finish_reason": ending.reason,
-        }
-
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json | None:
-        if not self._wants_logprobs:
-            return None
-        content = [
-            self._token(chosen.token_id, chosen.value)
-            | {"top_logprobs": [self._token(*top) for top in chosen.top]}
-            for delta in deltas
-            for chosen in delta.logprobs
-        ]
-        return {"content": content}
-
-    def _token(self, token_id: int, logprob: float) -> Json:
-        vocabulary = self._vocabulary
-        return {
-            "token": vocabulary.label(token_id),
-            "logprob": logprob,
-            "bytes": list(vocabulary.visible(token_id)),
-        }
+    form = template.tool_support.form
+    # Llama's templates refuse a message with two calls, so the client could never send one back.
+    parallel = request.parallel_tool_calls and form is not LLAMA
+    if choice != "auto":
+        named = isinstance(choice, NamedTool) and choice.function.name
+        allowed = [tool for tool in tools if not named or tool.function.name == named]
+        if not allowed:
+            raise InvalidRequest("tool_choice asks for a tool that is not in tools.", param="tool_choice")
+        return _Plan(forced_constraint(allowed, parallel and not named, None), tools, FORCED)
+    if request.response_format and not isinstance(request.response_format, TextFormat):
+        return _Plan(forced_constraint(tools, parallel, request.response_format), tools, FORCED)
+    if form is None:
+        raise InvalidRequest(
+            "This model writes tool calls in a format that the server can't read. "
+            "Set tool_choice to required or none, or name a tool.",
+            param="tool_choice",
+        )
+    return _Plan(strict_constraint(tools, form), tools, form)
 
 
 ENDPOINTS = [Endpoint("/v1/chat/completions", chat, ChatRequest)]

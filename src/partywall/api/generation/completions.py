@@ -8,9 +8,10 @@ from starlette.responses import Response
 
 from partywall.api.endpoint import Call, Endpoint
 from partywall.api.generation.replies import Json, fit_prompt, reply
+from partywall.api.generation.tools import format_constraint
 from partywall.api.generation.wire import Alternatives, GenerationRequest
 from partywall.api.served import ServedModel
-from partywall.api.wire import Ids
+from partywall.api.wire import ANY, Ids
 from partywall.core.admission import MAX_CHOICES
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Delta, Ending, Event, Generation, Logprob, Prompt
@@ -18,7 +19,11 @@ from partywall.core.tokens import Tokens
 
 
 class CompletionRequest(GenerationRequest):
-    inert: ClassVar[Mapping[str, Any]] = {**GenerationRequest.inert, "suffix": [""]}
+    inert: ClassVar[Mapping[str, Any]] = {
+        **GenerationRequest.inert,
+        "suffix": [""],
+        "parallel_tool_calls": ANY,
+    }
 
     prompt: str | Ids | Annotated[list[str | Ids], Field(max_length=MAX_CHOICES, fail_fast=True)]
     add_special_tokens: bool = True
@@ -59,6 +64,7 @@ async def completions(call: Call, request: CompletionRequest) -> Response:
         n=request.n,
         logprobs=request.logprobs,
         prompt_logprobs=request.echo and request.logprobs is not None,
+        constraint=await call.exchange.offload(lambda: format_constraint(request.response_format)),
     )
 
     def writer(choice: int) -> _Writer:

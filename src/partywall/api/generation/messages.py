@@ -1,14 +1,16 @@
 """Chat messages: their wire form, and their tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from partywall.api.generation.tools import Tool
 from partywall.api.served import ServedModel
 from partywall.api.wire import ANY, Label, Wire
 from partywall.core.errors import InvalidRequest
 from partywall.core.tokens import Tokens
+from partywall.text.template import ChatTemplate
 
 MAX_MESSAGES = 4096
 MAX_PARTS = 1024
@@ -21,33 +23,81 @@ class TextPart(Wire):
     text: str
 
 
-class Message(Wire):
-    inert: ClassVar[Mapping[str, Any]] = {"annotations": [[]], "tool_calls": [[]], "cache_control": ANY}
+class CalledFunction(Wire):
+    inert: ClassVar[Mapping[str, Any]] = {"parsed_arguments": ANY}  # the openai SDK's own addition
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], Field(max_length=MAX_PARTS, fail_fast=True)]
+    name: Label
+    arguments: str | dict[str, Any]
+
+
+class ToolCall(Wire):
+    inert: ClassVar[Mapping[str, Any]] = {"index": ANY}
+
+    id: Label
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Wire):
+    inert: ClassVar[Mapping[str, Any]] = {"annotations": [[]], "cache_control": ANY, "parsed": ANY}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[TextPart], Field(max_length=MAX_PARTS, fail_fast=True)] | None = None
     name: Label | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_PARTS, fail_fast=True)] = []
+    tool_call_id: Label | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise ValueError("only an assistant's message has tool_calls or reasoning_content")
+        if self.content is None and not (self.tool_calls or self.reasoning_content):
+            raise ValueError("content is required")
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise ValueError("tool_call_id goes with the role tool, which needs it")
+        return self
 
     def for_template(self) -> dict[str, Any]:
-        content = (
-            self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        )
-        return {"role": self.role, "content": content} | ({"name": self.name} if self.name else {})
+        content = self.content or ""
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": [{"id": call.id, "function": dict(call.function)} for call in self.tool_calls],
+        }
+        return {
+            "role": self.role,
+            "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
+            **{key: value for key, value in optional.items() if value},
+            **({"tool_call_id": self.tool_call_id} if self.role == "tool" else {}),
+        }
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 TemplateOptions = Annotated[dict[str, Any], Field(max_length=64)]
 
 
-def encode_chat(
-    model: ServedModel, messages: Sequence[Message], options: TemplateOptions, add_generation_prompt: bool
-) -> Tokens:
+def template_of(model: ServedModel) -> ChatTemplate:
     if model.template is None:
         raise InvalidRequest(
             f"The model {model.name} has no chat template, so it takes no messages.", param="messages"
         )
-    return model.template.encode(
+    return model.template
+
+
+def encode_chat(
+    model: ServedModel,
+    messages: Sequence[Message],
+    options: TemplateOptions,
+    add_generation_prompt: bool,
+    tools: Sequence[Tool] = (),
+    *,
+    may_think: bool = True,
+) -> Tokens:
+    return template_of(model).encode(
         [message.for_template() for message in messages],
+        tools=[tool.for_template() for tool in tools],
         options=options,
         add_generation_prompt=add_generation_prompt,
+        may_think=may_think,
     )

@@ -11,12 +11,25 @@ from partywall.api.generation.wire import GenerationRequest
 from partywall.api.responses import JSONResponse
 from partywall.api.served import ServedModel
 from partywall.api.streaming import EventStream
-from partywall.core.errors import Fault
-from partywall.core.jobs import Delta, Ending, Event, Generation, Prompt, Usage, total_usage
+from partywall.core.errors import Fault, InvalidRequest
+from partywall.core.jobs import (
+    Constraint,
+    Delta,
+    Ending,
+    Event,
+    Generation,
+    Prompt,
+    Sampling,
+    Usage,
+    total_usage,
+)
 from partywall.core.tokens import Tokens
 from partywall.core.truncation import fit
+from partywall.text.trial import Trial
 
 Json = dict[str, Any]
+
+_TRIAL = Trial()
 
 
 class ChoiceWriter(Protocol):
@@ -52,6 +65,9 @@ async def reply(
     job: Generation,
     writer: Callable[[int], ChoiceWriter],
 ) -> Response:
+    if job.constraint:
+        _refuse_what_would_break(job.constraint, job.sampling)
+        await _TRIAL.check(job.constraint, job.scope.tenant.name)
     events = call.gate.generate(call.exchange, model, job, request.narrowing)
     call.exchange.cleanup.push_async_callback(events.aclose)
     # The status waits for the first result, so that a refusal or an early failure is never a 200.
@@ -75,6 +91,15 @@ async def reply(
     return JSONResponse(
         {**head, "object": writers[0].whole_object, "choices": choices, "usage": results.usage}
     )
+
+
+def _refuse_what_would_break(constraint: Constraint, sampling: Sampling) -> None:
+    """Constrained JSON ends where the value does: a stop string would pass half of one off as whole."""
+    for name in () if constraint.trigger else ("stop", "min_tokens", "ignore_eos"):
+        if getattr(sampling, name):
+            raise InvalidRequest(
+                f"{name} can't go with a JSON response_format or a forced tool call.", param=name
+            )
 
 
 class _Results:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from partywall.api.wire import ANY, ModelRequest, Wire
+from partywall.api.generation.tools import ResponseFormat
+from partywall.api.wire import ModelRequest, Wire
 from partywall.core.admission import MAX_CHOICES
 from partywall.core.jobs import Sampling
 
@@ -36,8 +37,6 @@ class GenerationRequest(ModelRequest):
         "include_stop_str_in_output": [False],
         "skip_special_tokens": [True],
         "spaces_between_special_tokens": [True],
-        "response_format": [{"type": "text"}],
-        "parallel_tool_calls": ANY,
         "padding": ["do_not_pad"],
     }
 
@@ -58,6 +57,7 @@ class GenerationRequest(ModelRequest):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
 
     @model_validator(mode="after")
     def _limits_agree(self) -> Self:

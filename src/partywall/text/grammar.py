@@ -1,0 +1,82 @@
+"""A constraint as an llguidance grammar. Run as a program, this tries grammars: see `trial`."""
+
+import json
+import re
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from partywall.core.jobs import Constraint
+
+TRIAL_BYTES = 2**30
+
+# One space, or a line break and its indent: left free, a model can pad for ever.
+_WHITESPACE = r"( |\n[ \t]{0,24})"
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+
+# llguidance's own messages quote the schema, and no error may.
+_REASONS = {
+    r'Unimplemented keys: \["([\w$]+)"': r"the keyword \1 can't be enforced",
+    r"(?s)regex parse error.*\nerror: ([^\n]+)": r"a pattern is not usable (\1)",
+    r"oneOf constraints": "the branches of a oneOf may overlap, so use anyOf",
+    r"Unknown format": "a string has a format that can't be enforced",
+    r"Pointer .* does not exist": "a $ref points at nothing",
+    r"Unsatisfiable|NoExtension": "no value can satisfy it",
+    r"Invalid type": "a type is not one of JSON's",
+    r"too large|too big|[Tt]oo ?[Cc]omplex|[Tt]oo many|fuel|limit": "it is too complex",
+    r"m(in|ax)Properties": "minProperties and maxProperties can't be enforced beside optional properties",
+    r"(patternProperties|multipleOf)": r"this use of \1 can't be enforced",
+}
+
+
+def matcher_for(constraint: Constraint, tokenizer: LLTokenizer) -> LLMatcher:
+    """Releases the GIL, and reports a failure through the matcher: see `failure`."""
+    return LLMatcher(tokenizer, _lark(constraint), log_level=0, limits=_LIMITS)
+
+
+def failure(matcher: LLMatcher) -> str | None:
+    if not matcher.is_error():
+        return None
+    for pattern, reason in _REASONS.items():
+        if match := re.search(pattern, matcher.get_error()):
+            return match.expand(reason)
+    return "a keyword has a value that JSON Schema doesn't allow"
+
+
+def _lark(constraint: Constraint) -> str:
+    schema = json.loads(constraint.schema) | {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    # Forcing works out all the text that must come next, with no limit: a{1000}{1000} takes seconds.
+    rules = ['%llguidance {"no_forcing": true}', f"value: %json {json.dumps(schema)}"]
+    if constraint.trigger is None:
+        return "\n".join([*rules, "start: value"])
+    # The text before a bare value can only be space, and so other text can't open with a brace.
+    text = r"\s*([^\s{](?s:.*))?" if constraint.bare else "(?s:.*)"
+    start = r"TEXT | call | /\s+/? value" if constraint.bare else "call* TEXT"
+    rules += [
+        f"TEXT: /{text}/",
+        f"triggered[lazy]: TEXT {json.dumps(constraint.trigger)}",
+        r"call: triggered /[ \n]/? value",
+        f"start: {start}",
+    ]
+    return "\n".join(rules)
+
+
+def _try_each_line(seconds: float) -> None:
+    with suppress(ValueError, OSError):  # macOS doesn't take this limit
+        resource.setrlimit(resource.RLIMIT_AS, (TRIAL_BYTES, TRIAL_BYTES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    tokenizer = LLTokenizer("byte")
+    print("ready", flush=True)
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # counts CPU time, then ends the process
+        matcher = matcher_for(Constraint(*json.loads(line)), tokenizer)
+        matcher.compute_bitmask()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(failure(matcher)), flush=True)
+
+
+if __name__ == "__main__":
+    _try_each_line(float(sys.argv[1]))
