@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -49,7 +50,7 @@ class Reply:
     headers: Mapping[str, str]
     text: str = field(repr=False)
 
-    @property
+    @cached_property
     def objects(self) -> list[Json]:
         """The JSON body, or each event of a stream."""
         events = [line[5:] for line in self.text.split("\n") if line.startswith("data:")]
