@@ -1,6 +1,7 @@
 """What the pooling routes share: from a request's texts and ids to one job, and the envelope of a reply."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,13 +10,15 @@ from numpy.typing import NDArray
 from partywall.api.endpoint import Call
 from partywall.api.served import ServedModel
 from partywall.api.wire import ModelRequest
-from partywall.core.errors import InvalidRequest, UpstreamFault
+from partywall.core.errors import ContextLengthExceeded, InvalidRequest, UpstreamFault
 from partywall.core.jobs import Pooling, PoolingOutput
 from partywall.core.tokens import Tokens
 from partywall.core.truncation import fit
 from partywall.text.pooling import Role
 
 Floats = NDArray[np.float32]
+
+MAX_CHARACTERS = 2**20  # of one input; tokenizing takes hundreds of bytes for each
 
 
 class PoolingRequest(ModelRequest):
@@ -35,6 +38,12 @@ class Inputs:
         self, item: str, text: str, pair: str | None = None,
         *, role: Role | None = None, limits: tuple[int, int] = (0, 0),
     ) -> None:  # fmt: skip
+        if (characters := len(text) + len(pair or "")) > MAX_CHARACTERS:
+            raise ContextLengthExceeded(
+                f"This model's maximum context length is {self._model.limit} tokens. However, {item} has "
+                f"{characters} characters, and at most {MAX_CHARACTERS} are read, even to be truncated.",
+                param=item,
+            )
         self._add(item, self._model.roles.encode(text, pair, role=role), role, limits)
 
     def add_ids(self, item: str, ids: Sequence[int], *, role: Role | None = None) -> None:
@@ -74,7 +83,8 @@ class Inputs:
         fitted = fit(tokens, fitting, model.limit, item=item)
         if role == "query" and model.task == "late_interaction":
             self._queries.add(len(self.tokens))
-        self.tokens.append(fitted.tokens)
+        # No model reads offsets, and they would be most of a waiting job's memory.
+        self.tokens.append(replace(fitted.tokens, offsets=((0, 0),) * len(fitted.tokens)))
         self._cut += fitted.cut
 
 
