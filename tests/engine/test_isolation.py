@@ -93,15 +93,15 @@ async def test_a_pool_full_of_nan_and_a_marker_leaves_no_trace(tiny_checkpoint):
     async with embedded(tiny_checkpoint, **SMALL) as backend:
         clean = [await generate(backend, prompt, 20) for prompt in prompts]
     async with embedded(tiny_checkpoint, **SMALL) as backend:
-        marker = 1234.0
-        backend.kv.memory[..., 0::2], backend.kv.memory[..., 1::2] = np.nan, marker
+        marker, memory = 1234.5, backend.kv.memory.view(np.float32)
+        memory[..., 0::2], memory[..., 1::2] = np.nan, marker
         assert await asyncio.gather(*(generate(backend, prompt, 20) for prompt in prompts)) == clean
         # The kernels read no unwritten slot, so replies alone would not show a page that wasn't zeroed.
         forward, dirty = backend.decoder.forward, []
 
         def inspecting(chunks):
-            pages = backend.kv.memory[[page for chunk in chunks for page in chunk.pages]]
-            dirty.append(bool(np.isnan(pages).any() or (pages == marker).any()))
+            pages = memory[[page for chunk in chunks for page in chunk.pages]]
+            dirty.append(bool((pages == marker).any()))
             return forward(chunks)
 
         backend.decoder.forward = inspecting

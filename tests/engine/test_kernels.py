@@ -93,7 +93,7 @@ def test_norms(teams, count, width):
     np.testing.assert_allclose(rows.values, standard * weight + bias, atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
 @settings(max_examples=20)
 @given(
     length=st.integers(1, 400),
@@ -105,12 +105,12 @@ def test_norms(teams, count, width):
 )
 def test_attention(teams, dtype, length, kv_heads, group, head_dim, window, chunk):
     random, heads = np.random.default_rng(length), kv_heads * group
-    qkv = random.normal(size=(length, heads + 2 * kv_heads, head_dim)).astype(np.float16).astype(np.float64)
+    qkv = random.normal(size=(length, heads + 2 * kv_heads, head_dim))
     pages = random.permutation(25).tolist()
 
     def run(team, step):
         kv = KVPages(KVLayout(1, heads, kv_heads, head_dim, dtype), 25)
-        kv.memory[:] = np.nan  # slots that were never written must never count
+        kv.memory.view(np.float32)[:] = np.nan  # slots that were never written must never count
         program, placement = Program(), Placement(length, 25)
         source, out = rows_of(qkv.reshape(length, -1)), Rows.allocate(length, heads * head_dim)
         write_kv(program, source, kv, 0, placement)
@@ -131,8 +131,23 @@ def test_attention(teams, dtype, length, kv_heads, group, head_dim, window, chun
     weights = np.exp(scores) * ((age >= 0) & (age < (window or length)))
     expected = (weights / weights.sum(2, keepdims=True)) @ v.repeat(group, 0)
     whole = run(teams[1], length)
-    np.testing.assert_allclose(whole, expected.transpose(1, 0, 2).reshape(length, -1), atol=2e-5)
+    np.testing.assert_allclose(
+        whole, expected.transpose(1, 0, 2).reshape(length, -1), atol=2e-5 if dtype == "float32" else 5e-4
+    )
     assert np.array_equal(run(teams[0], chunk), whole)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("column", [20, 59], ids=["key", "value"])
+def test_int16_pages_hide_no_value_that_is_not_finite(teams, bad, column):
+    kv, placement, program = KVPages(KVLayout(1, 1, 1, 20, "int16"), 1), Placement(1, 1), Program()
+    source, out = rows_of(np.ones((1, 60))), Rows.allocate(1, 20)
+    source.values[0, column] = bad
+    placement.add(0, 1, [0])
+    write_kv(program, source, kv, 0, placement)
+    attend(program, source, kv, 0, placement, out)
+    teams[0].run((program, 1))
+    assert not np.isfinite(out.values).all()
 
 
 def test_rows_beyond_their_pages_are_refused():

@@ -9,7 +9,7 @@ from tests.checkpoints import VOCABULARY, write_decoder
 from tests.engine.harness import embedded, generate
 from tests.server import CHAT_MODEL
 
-TOLERANCES = {"float16": 0.02, "float32": 1e-3}
+TOLERANCES = {"int16": 0.02, "float32": 1e-3}
 
 
 def rope(kind, **settings):

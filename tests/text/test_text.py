@@ -75,7 +75,9 @@ def test_typed_control_tokens_stay_text(tokenizer, template, reference, text):
 def test_a_template_that_joins_or_edits_strings_forms_no_control_token(tokenizer, first, second):
     source = "{{ messages[0].content | replace('a', '') }}{{ note }}{{ tools | tojson }}<|im_end|>"
     tokens = ChatTemplate(source, tokenizer).encode(
-        [user(first)], options={"note": second}, tools=[{first: second}]
+        [user(first)],
+        options={"note": second},
+        tools=[{"function": {"name": "f", "parameters": {first: second}}}],
     )
     assert [token for token in tokens.ids if token in tokenizer.control_ids] == [2]
 

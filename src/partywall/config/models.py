@@ -48,7 +48,7 @@ class ModelConfig(Section):
 
     # The embedded engine's.
     kv_cache_tokens: PositiveInt | None = None
-    kv_cache_dtype: Literal["float16", "float32"] = "float16"
+    kv_cache_dtype: Literal["int16", "float32"] = "int16"
     quantize: Literal["int8"] | None = None
     eviction: Eviction = "reserved"
     working_share: float = Field(default=0.5, gt=0, le=1)

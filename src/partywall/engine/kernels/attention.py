@@ -8,7 +8,7 @@ neighbours see. A span is read once for all the query heads, and all the sequenc
 import numpy as np
 
 from partywall.engine.kernels.activations import exp
-from partywall.engine.kernels.compiler import Pointer, at, prefetch, routine, share
+from partywall.engine.kernels.compiler import Pointer, as_floats, at, prefetch, routine, share
 from partywall.engine.kernels.host import LANES, PANEL, TILE_ROWS
 from partywall.engine.kernels.memory import Rows
 from partywall.engine.kernels.paged import PAGE_TOKENS, KVPages, Placement
@@ -59,7 +59,7 @@ def attend(
 def _attend(
     part: int, parts: int, rows: int, scratch: Pointer,
     qkv: Pointer, qkv_stride: int, out: Pointer, out_stride: int, kv_heads: int, group: int, head_dim: int,
-    memory: Pointer, page_stride: int, padded_dim: int,
+    memory: Pointer, page_stride: int, head_stride: int, padded_dim: int,
     visible: Pointer, tables: Pointer, pages: Pointer, window: int,
 ) -> None:  # fmt: skip
     width = -(-head_dim // _NARROW) * _NARROW
@@ -71,7 +71,7 @@ def _attend(
         kv_head, first = divmod(unit, rows)
         count = min(end - unit, rows - first, MAX_QUERIES // group)
         unit += count
-        head_memory = at(memory, kv_head * 2 * PAGE_TOKENS * padded_dim)
+        head_memory = at(memory, kv_head * head_stride)
 
         for query in range(count * group):
             source = at(
@@ -137,15 +137,19 @@ def _gather(
     for token in range(0, keys, PAGE_TOKENS):
         page = at(memory, pages[token // PAGE_TOKENS] * page_stride)
         following = at(memory, pages[min(token + PAGE_TOKENS, keys - 1) // PAGE_TOKENS] * page_stride)
+        scales = as_floats(at(page, 2 * PAGE_TOKENS * padded_dim))
+        prefetch(at(following, 2 * PAGE_TOKENS * padded_dim))
         panel = at(scratch, _KEYS + token // PANEL * PANEL * head_dim + token % PANEL)
+        key_scales = load(scales, 0, PAGE_TOKENS)
         for i in range(head_dim):
             prefetch(at(following, i * PAGE_TOKENS))
-            store(panel, i * PANEL, load(page, i * PAGE_TOKENS, PAGE_TOKENS))
+            store(panel, i * PANEL, load(page, i * PAGE_TOKENS, PAGE_TOKENS) * key_scales)
         for slot in range(min(PAGE_TOKENS, keys - token)):
+            value, scale = at(scratch, _VALUES + (token + slot) * width), scales[PAGE_TOKENS + slot]
             for i in range(0, padded_dim, LANES):
                 offset = (PAGE_TOKENS + slot) * padded_dim + i
                 prefetch(at(following, offset))
-                store(scratch, _VALUES + (token + slot) * width + i, load(page, offset, LANES))
+                store(value, i, load(page, offset, LANES) * scale)
 
 
 @routine

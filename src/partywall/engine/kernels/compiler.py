@@ -53,6 +53,14 @@ def at(_: Any, pointer: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def as_floats(_: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], ir.FloatType().as_pointer())
+
+    return types.CPointer(types.float32)(pointer), emit
+
+
+@intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
     """Start to load a cache line. Any address is safe."""
 

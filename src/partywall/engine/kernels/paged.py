@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from partywall.engine.kernels.compiler import Pointer, at, share
-from partywall.engine.kernels.host import HAS_FLOAT16, LANES, round_up
+from partywall.engine.kernels.compiler import Pointer, as_floats, at, routine, share
+from partywall.engine.kernels.host import LANES, round_up
 from partywall.engine.kernels.memory import Rows, aligned_zeros
 from partywall.engine.kernels.program import Program
-from partywall.engine.kernels.vector import load, store
+from partywall.engine.kernels.vector import fma, largest, load, splat, store, total, where_less
 
 PAGE_TOKENS = LANES
 
@@ -23,34 +23,39 @@ class KVLayout:
     heads: int  # of queries
     kv_heads: int
     head_dim: int
-    dtype: str = "float32"
+    dtype: Literal["int16", "float32"] = "float32"
 
     @property
-    def stored_as(self) -> np.dtype[Any]:
-        return np.dtype(np.float16 if self.dtype == "float16" and HAS_FLOAT16 else np.float32)
+    def padded_dim(self) -> int:
+        return round_up(self.head_dim, LANES)
 
     @property
-    def page_shape(self) -> tuple[int, ...]:
-        """For each layer and head: keys as [dimension, token], then values as [token, dimension]."""
-        return self.layers, self.kv_heads, 2, PAGE_TOKENS * round_up(self.head_dim, LANES)
+    def page_shape(self) -> tuple[int, int, int]:
+        """For each layer and head: keys as [dimension, token], values as [token, dimension], then scales.
+
+        Each key and each value has a float32 scale of its own. With that, int16 takes the room of float16,
+        is several times as exact, and can't overflow.
+        """
+        scales = 2 * PAGE_TOKENS * 4 // np.dtype(self.dtype).itemsize
+        return self.layers, self.kv_heads, 2 * PAGE_TOKENS * self.padded_dim + scales
 
     @property
     def token_bytes(self) -> int:
-        return prod(self.page_shape) * self.stored_as.itemsize // PAGE_TOKENS
+        return prod(self.page_shape) * np.dtype(self.dtype).itemsize // PAGE_TOKENS
 
 
 class KVPages:
     def __init__(self, layout: KVLayout, count: int) -> None:
         self.layout = layout
-        self.memory = aligned_zeros((count, *layout.page_shape), layout.stored_as)
+        self.memory = aligned_zeros((count, *layout.page_shape), layout.dtype)
 
     def zero(self, page: int) -> None:
         self.memory[page].view(np.uint8).fill(0)
 
-    def of_layer(self, layer: int) -> tuple[NDArray[Any], int, int]:
-        """A kernel's view: the layer's part of page 0, the stride between pages, and the padded head size."""
-        memory = self.memory.view(np.uint16) if self.memory.dtype == np.float16 else self.memory
-        return memory[0, layer], prod(self.layout.page_shape), round_up(self.layout.head_dim, LANES)
+    def of_layer(self, layer: int) -> tuple[NDArray[Any], int, int, int]:
+        """A kernel's view: the layer's part of page 0, the strides of pages and heads, and `padded_dim`."""
+        shape = self.layout.page_shape
+        return self.memory[0, layer], prod(shape), shape[2], self.layout.padded_dim
 
 
 class Placement:
@@ -91,27 +96,50 @@ def write_kv(program: Program, qkv: Rows, kv: KVPages, layer: int, placement: Pl
         _write_kv,
         *(qkv.padded[:, layout.heads * layout.head_dim :], qkv.stride, layout.kv_heads, layout.head_dim),
         *(*kv.of_layer(layer), placement.positions, placement.tables, placement.pages),
+        layout.dtype == "int16",
     )
 
 
 def _write_kv(
     part: int, parts: int, rows: int, scratch: Pointer,
     source: Pointer, stride: int, kv_heads: int, head_dim: int,
-    memory: Pointer, page_stride: int, padded_dim: int, positions: Pointer, tables: Pointer, pages: Pointer,
+    memory: Pointer, page_stride: int, head_stride: int, padded_dim: int,
+    positions: Pointer, tables: Pointer, pages: Pointer, is_int16: int,
 ) -> None:  # fmt: skip
-    whole = head_dim - head_dim % LANES
     first, end = share(rows, part, parts)
     for row in range(first, end):
         index, slot = divmod(positions[row], PAGE_TOKENS)
         page = at(memory, pages[tables[row] + index] * page_stride)
         for head in range(kv_heads):
-            key = at(source, row * stride + head * head_dim)
-            value = at(key, kv_heads * head_dim)
-            keys = at(page, head * 2 * PAGE_TOKENS * padded_dim)
+            keys = at(page, head * head_stride)
             values = at(keys, (PAGE_TOKENS + slot) * padded_dim)
+            scales = as_floats(at(keys, 2 * PAGE_TOKENS * padded_dim))
+            key = at(source, row * stride + head * head_dim)
+
+            scales[slot] = _scale_into(scratch, key, head_dim, is_int16)
             for i in range(head_dim):
-                store(keys, i * PAGE_TOKENS + slot, load(key, i, 1))
-            for i in range(0, whole, LANES):
-                store(values, i, load(value, i, LANES))
-            for i in range(whole, head_dim):
-                store(values, i, load(value, i, 1))
+                store(keys, i * PAGE_TOKENS + slot, load(scratch, i, 1))
+            scales[PAGE_TOKENS + slot] = _scale_into(
+                scratch, at(key, kv_heads * head_dim), head_dim, is_int16
+            )
+            for i in range(0, padded_dim, LANES):
+                store(values, i, load(scratch, i, LANES))
+
+
+@routine
+def _scale_into(out: Pointer, x: Pointer, count: int, is_int16: int) -> Any:
+    """Write `x` over its scale, with zeros after it. Returns the scale, which is finite only if `x` is."""
+    for i in range(0, count, LANES):
+        store(out, i, load(x, i, LANES))
+    store(out, count, splat(0.0, LANES))
+    if not is_int16:
+        return np.float32(1)
+    peaks, poison = splat(1e-30, LANES), splat(0.0, LANES)
+    for i in range(0, count, LANES):
+        lanes = load(out, i, LANES)
+        sizes = where_less(lanes, 0.0, 0.0 - lanes, lanes)
+        peaks, poison = where_less(peaks, sizes, sizes, peaks), fma(lanes, 0.0, poison)
+    scale = (largest(peaks) + total(poison)) / np.float32(32767)
+    for i in range(0, count, LANES):
+        store(out, i, load(out, i, LANES) / scale)
+    return scale

@@ -66,8 +66,8 @@ def emit_load(builder: Any, pointer: Any, dtype: Any, width: int) -> Any:
         return read(_FLOAT, width)
     if dtype == types.uint16:  # float16
         return builder.fpext(read(ir.HalfType(), width), floats)
-    if dtype == types.int8:
-        return builder.sitofp(read(ir.IntType(8), width), floats)
+    if dtype in (types.int8, types.int16):
+        return builder.sitofp(read(ir.IntType(dtype.bitwidth), width), floats)
     if dtype == types.uint32:  # two bfloat16: word i holds values i and i + width / 2
         words = read(_INT, width // 2)
         low = builder.shl(words, _repeat(_INT, 16, width // 2))
@@ -77,8 +77,13 @@ def emit_load(builder: Any, pointer: Any, dtype: Any, width: int) -> Any:
 
 
 def emit_store(builder: Any, pointer: Any, dtype: Any, vector: Any) -> None:
-    if dtype == types.uint16:
-        vector = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), vector.type.count))
+    if dtype == types.int16:
+        # The sum holds the nearest integer in its low bits. Unlike a conversion, that is defined for a NaN.
+        width = vector.type.count
+        bits = builder.bitcast(
+            builder.fadd(vector, _repeat(_FLOAT, 1.5 * 2**23, width)), ir.VectorType(_INT, width)
+        )
+        vector = builder.trunc(bits, ir.VectorType(ir.IntType(16), width))
     elif dtype != types.float32:
         raise TypeError(f"no vector is stored as {dtype}")
     builder.store(vector, _vector_address(builder, pointer, vector.type.element, vector.type.count), align=1)
