@@ -15,37 +15,46 @@ from statistics import median
 import psutil
 import typer
 
+from benchmarks.gateway import ROUTE, SOURCE, upstream
 from benchmarks.results import markdown_table, significant
 from partywall.tenancy.store import Store
-from tests.operations.operated import Relay
 from tests.server import Server
 
 COUNTS = (2, 1000)
 LIMITS = {"rpm": 10**9, "tpm": 10**12, "concurrency": 1000}
-CHAT = {"model": "relay", "messages": [{"role": "user", "content": "Say hello to %d."}], "max_tokens": 16}
+CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Say hello to %d."}], "max_tokens": 16}
 
 SCRIPT = """
 local keys, count = {%s}, 0
 function request()
   count = count + 1
   local headers = {Authorization = "Bearer " .. keys[count %% #keys + 1]}
-  return wrk.format("POST", "/v1/chat/completions", headers, string.format([[%s]], count))
+  return wrk.format("POST", nil, headers, string.format([[%s]], count))
 end
 """
 
 
-def start(folder: Path, tenants: int, relay: Relay) -> Server:
+def start(folder: Path, tenants: int, upstream_url: str) -> Server:
     with closing(Store.open(folder / "data")) as store:
         keys = [store.add_tenant(f"t{index}", **LIMITS) for index in range(tenants)]
     (folder / "load.lua").write_text(SCRIPT % (",".join(map(json.dumps, keys)), json.dumps(CHAT)))
-    return Server(folder, {"models": [relay.model]})
+    model = {"name": "chat", "source": SOURCE, "upstream": {"kind": "vllm", "urls": [upstream_url]}}
+    return Server(folder, {"models": [model]})
 
 
 def load(server: Server, connections: int, seconds: int) -> tuple[float, float]:
     """Requests a second, and the gateway's processor time for each in microseconds."""
     process = psutil.Process(server.process.pid)
     before = sum(process.cpu_times()[:2])
-    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "-s", server.folder / "load.lua", server.url]
+    command = [
+        "wrk",
+        "-t1",
+        f"-c{connections}",
+        f"-d{seconds}",
+        "-s",
+        server.folder / "load.lua",
+        server.url + ROUTE,
+    ]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     if "Non-2xx" in report or "Socket errors" in report:
         raise SystemExit(f"some requests failed:\n{report}")
@@ -56,16 +65,13 @@ def load(server: Server, connections: int, seconds: int) -> tuple[float, float]:
 
 def main(runs: int = 5, seconds: int = 4) -> None:
     with ExitStack() as stack:
-        relay = stack.enter_context(closing(Relay()))
-        relay.engine.faults.add("cache off")
-        relay.engine.reply = "Hello."
+        url = stack.enter_context(upstream()).url
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        servers = [stack.enter_context(start(folder / str(count), count, relay)) for count in COUNTS]
+        servers = [stack.enter_context(start(folder / str(count), count, url)) for count in COUNTS]
         samples: list[list[tuple[float, ...]]] = [[] for _ in servers]
         for _ in range(1 + runs):
             for server, figures in zip(servers, samples, strict=True):
                 figures.append((*load(server, 32, seconds), 1000 / load(server, 1, seconds // 2 or 1)[0]))
-                relay.engine.requests.clear()
 
     few, many = ([median(column) for column in zip(*figures[1:], strict=True)] for figures in samples)
     names = (

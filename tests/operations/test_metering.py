@@ -26,11 +26,18 @@ def test_twelve_at_once_against_five_a_minute(server):
     assert server.metric("request_refused_total", tenant="five", code="rate_limit_exceeded") == 7
 
 
-def test_tokenizing_counts_as_a_request(server):
-    server.add("counter", rpm=2)
-    calls = [("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": [9]})] * 2
-    replies = [server.post(path, {"model": "chat", **body}, "counter") for path, body in calls]
-    assert [reply.status_code for reply in replies] == [200, 200, 429, 429]
+def test_other_routes_are_limited_and_recorded_once_each(server):
+    server.add("counter", rpm=4)
+    calls = {
+        "/tokenize": {"prompt": "a"},
+        "/detokenize": {"tokens": [9]},
+        "/v1/embeddings": {"input": ["oak", "red kite"], "padding": "max_length"},
+        "/v1/rerank": {"query": "oak", "documents": ["elm", "ash"]},
+    }
+    replies = [server.post(path, {"model": "embed", **calls[path]}, "counter") for path in [*calls, *calls]]
+    assert [reply.status_code for reply in replies] == [200] * 4 + [429] * 4
+    recorded = {record["request_id"]: record["prompt_tokens"] for record in server.usage("counter", 4)}
+    assert [recorded[reply.headers["x-request-id"]] for reply in replies[:4]] == [0, 0, 7, 9]
 
 
 def test_tokens_are_reserved_and_then_settled(server):
@@ -97,10 +104,10 @@ def test_each_outcome_is_recorded_as_the_client_saw_it(server, relay):
 
 def test_probing_shows_in_the_log_the_metrics_and_the_command(server):
     server.add("prober")
-    for guess in range(60):
-        assert server.ask(
-            "prober", prompt=[*range(500, 600), 2000 + guess], max_tokens=1, user="mallory"
-        ).is_success
+    prompts = [[*range(500, 600), 2000 + guess] for guess in range(60)]
+    replies = [server.ask("prober", prompt=prompt, max_tokens=1, user="mallory") for prompt in prompts]
+    assert replies[0].is_success
+    assert replies[-1].json()["error"]["code"] == "probe_throttled"
     assert server.metric("alerts_total", tenant="prober", model_name="relay") == 1
     (alert,) = wait_for(lambda: json.loads(server.cli("alerts", "--json", "--tenant", "prober").stdout))
     assert (alert["user"], alert["evidence"]["prompt_tokens"]) == ("mallory", 101)
