@@ -203,10 +203,11 @@ def a_dropped_prefix_takes_room_until_its_last_reader_ends(start):
 def new_prefixes_are_warm_for_the_next_request(start):
     engine, tomorrow = start(SETTINGS, POOL), COMMON[:PAGE] + text("tomorrow", 4)
     running = engine.submit(Job(salt("acme"), ACME_ONLY + text(1, 1), 40))
-    engine.run(None, [1])
+    engine.run(salt("globex"), text("undated", 2, 1))
     engine.configure(Settings((SharedPrefix(tuple(tomorrow)),)))
     assert engine.run(salt("globex"), [*tomorrow, 1]) == 5 * PAGE
     assert engine.run(salt("initech"), COMMON) == PAGE
+    assert engine.run(salt("globex"), text("undated", 2, 1)) == 2 * PAGE
     engine.finish(running)
     assert engine.ledger.status()["pinned"] == 5 * PAGE
 

@@ -67,6 +67,7 @@ class Ledger:
         self._window = window
         self._pinned: dict[bytes, Block] = {}
         self._retained: dict[bytes, Block] = {}
+        self._retention: Retention[bytes] = Retention(0, settings.eviction)
         self._running: set[Claim] = set()
         self._in_use: Counter[str] = Counter()
         self._demand = Demand(0, 0)
@@ -79,10 +80,8 @@ class Ledger:
         """Adopt other prefixes, or raise and change nothing. They are cold until `warming` is done."""
         self._shared, self.partition = self._plan(settings)
         self.settings = settings
-        # The parts change size, and private pages behind an old prefix are of no more use.
-        self._drop_retained(list(self._retained))
-        self._retention: Retention[bytes] = Retention(self.partition.retained, settings.eviction)
         self._divide()
+        self._drop_retained(self._retention.resize(self.partition.retained))
         self._let_go([self._pinned.pop(key) for key in list(self._pinned) if key not in self._shared])
         for claim in self._running:
             if not claim.warms:
