@@ -7,15 +7,13 @@ from partywall.api import status, tokenize
 from partywall.api.endpoint import BoundEndpoint
 from partywall.api.gate import Gate
 from partywall.api.generation import chat, completions
+from partywall.api.openapi import with_document
 from partywall.api.pooling import embeddings, scores
 from partywall.api.served import Catalog
 from partywall.core.errors import NotFound, WrongMethod
 
-ENDPOINTS = [
-    endpoint
-    for module in (chat, completions, embeddings, scores, tokenize, status)
-    for endpoint in module.ENDPOINTS
-]
+_MODULES = (chat, completions, embeddings, scores, tokenize, status)
+ENDPOINTS = with_document([endpoint for module in _MODULES for endpoint in module.ENDPOINTS])
 
 
 class Routes:
