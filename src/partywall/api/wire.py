@@ -88,12 +88,16 @@ def _refusal(problems: list[ErrorDetails], fields: Any) -> InvalidRequest:
     """A union reports a problem for each of its forms. The one that got furthest is the one meant."""
     first_field = problems[0]["loc"][:1]
     located = [(_path(problem, fields), problem) for problem in problems if problem["loc"][:1] == first_field]
-    path, problem = max(located, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type")))
+    path, problem = max(located, key=lambda pair: _progress(*pair))
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")[:200]
     if problem["type"] == "extra_forbidden":
         return InvalidRequest(f"The field {name} is not supported.", param=name, code="unsupported_parameter")
     message = problem["msg"].removeprefix("Value error, ")[:300]
     return InvalidRequest(f"{name}: {message}." if name else f"{message}.", param=name or None)
+
+
+def _progress(path: list[str | int], problem: ErrorDetails) -> tuple[int, list[int], bool]:
+    return len(path), [step for step in path if isinstance(step, int)], not problem["type"].endswith("_type")
 
 
 def _path(problem: ErrorDetails, value: Any) -> list[str | int]:

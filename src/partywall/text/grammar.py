@@ -26,7 +26,7 @@ _REASONS = {
     r"Pointer .* does not exist": "a $ref points at nothing",
     r"Unsatisfiable|NoExtension": "no value can satisfy it",
     r"Invalid type": "a type is not one of JSON's",
-    r"too large|too big|[Tt]oo ?[Cc]omplex|[Tt]oo many|fuel|limit": "it is too complex",
+    r"too large|too big|[Tt]oo ?[Cc]omplex|[Tt]oo many|fuel|limit|items; max": "it is too complex",
     r"m(in|ax)Properties": "minProperties and maxProperties can't be enforced beside optional properties",
     r"(patternProperties|multipleOf)": r"this use of \1 can't be enforced",
 }

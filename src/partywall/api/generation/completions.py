@@ -57,6 +57,9 @@ async def completions(call: Call, request: CompletionRequest) -> Response:
         *await call.exchange.offload(lambda: list(map(prepare, range(len(sources))))), strict=True
     )
     call.exchange.report_cut(sum(cuts))
+    constraint = None
+    if request.response_format:
+        constraint = await call.exchange.offload(lambda: format_constraint(request.response_format))
     job = Generation(
         caller.scope(model.identity, request.narrowing),
         prompts,
@@ -64,7 +67,7 @@ async def completions(call: Call, request: CompletionRequest) -> Response:
         n=request.n,
         logprobs=request.logprobs,
         prompt_logprobs=request.echo and request.logprobs is not None,
-        constraint=await call.exchange.offload(lambda: format_constraint(request.response_format)),
+        constraint=constraint,
     )
 
     def writer(choice: int) -> _Writer:
