@@ -4,3 +4,5 @@ models:
     shared_prefixes:
       - file: support-prompt.txt
         role: system
+  - source: sentence-transformers/all-MiniLM-L6-v2
+  - source: cross-encoder/ms-marco-MiniLM-L6-v2
