@@ -1,4 +1,4 @@
-"""python -m benchmarks.probes {tuning,tuning_text,held_out,limits,cost}"""
+"""python -m benchmarks.probes {tuning,held_out,limits,cost}"""
 
 import argparse
 from importlib import import_module
@@ -6,7 +6,7 @@ from importlib import import_module
 from benchmarks.probes import cost, rates
 
 parser = argparse.ArgumentParser(description="Measure the probe monitor on synthetic traffic, in process.")
-parser.add_argument("what", choices=["tuning", "tuning_text", "held_out", "limits", "cost"])
+parser.add_argument("what", choices=["tuning", "held_out", "limits", "cost"])
 parser.add_argument("--runs", type=int, default=100, help="seeded runs of each kind of traffic")
 arguments = parser.parse_args()
 

@@ -6,7 +6,7 @@ from random import Random
 from statistics import median
 
 from benchmarks.probes.traffic import Request
-from benchmarks.probes.tuning import text
+from benchmarks.probes.tuning.ids import text
 from benchmarks.probes.words import tokenizer
 from partywall.config.monitor import MonitorConfig
 from partywall.tenancy.monitor import ProbeMonitor

@@ -8,10 +8,9 @@ from random import Random
 import pytest
 from pydantic import ValidationError
 
-from benchmarks.probes import tuning
 from benchmarks.probes.rates import first_alert
 from benchmarks.probes.traffic import Request, replay
-from benchmarks.probes.tuning import text
+from benchmarks.probes.tuning.ids import ENUMERATION, ORDINARY, text
 from partywall.config.monitor import MonitorConfig
 from partywall.core.scope import Narrowing
 from partywall.tenancy.monitor import ProbeMonitor, Verdict
@@ -36,12 +35,12 @@ def observe(watcher, request, now, tenant="acme"):
     return watcher.observe(request.job(tenant), request.narrowing, now)
 
 
-@pytest.mark.parametrize("traffic", tuning.ENUMERATION)
+@pytest.mark.parametrize("traffic", ENUMERATION)
 def test_enumeration_is_flagged_within_100_requests(traffic):
     assert sum(first_alert(traffic, seed, 100) is not None for seed in range(10)) >= 9
 
 
-@pytest.mark.parametrize("traffic", tuning.ORDINARY)
+@pytest.mark.parametrize("traffic", ORDINARY)
 def test_ordinary_traffic_is_not_flagged(traffic):
     assert [first_alert(traffic, seed, 300) for seed in range(4)] == [None] * 4
 
@@ -58,6 +57,32 @@ def test_a_sweep_is_flagged_at_the_threshold_with_its_evidence():
         "differing_tokens": 1,
     }
     assert alert.summary.startswith("33 candidates in 16 s")
+
+
+def test_a_sweep_of_consecutive_ids_is_flagged_under_every_key():
+    for key in range(50):
+        watcher = ProbeMonitor(MonitorConfig(), key=bytes([key]))
+        found = [alert for _, verdict in replay(watcher, sweep(28), 0.0) for alert in verdict.alerts]
+        assert [alert.pattern for alert in found] == ["sweep"]
+
+
+def filled(rng, shortest, longest):
+    return [
+        Request([[*HEAD, *rng.sample(range(5000), rng.randint(shortest, longest)), 7]]) for _ in range(40)
+    ]
+
+
+def test_long_guesses_are_flagged_if_they_nearly_keep_their_length():
+    assert alerts(filled(Random(0), 5, 7))
+    assert alerts(filled(Random(0), 12, 12))
+    assert not alerts(filled(Random(0), 5, 14))
+
+
+def test_short_unrelated_prompts_between_guesses_hide_nothing():
+    rng, requests = Random(0), []
+    for probe in sweep(40, text(rng, 100)):
+        requests += [probe, *(Request([text(rng, 3, 8)]) for _ in range(5))]
+    assert alerts(requests)
 
 
 def test_a_moving_point_is_named():

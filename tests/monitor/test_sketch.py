@@ -1,5 +1,6 @@
 from random import Random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -34,8 +35,16 @@ def test_unrelated_prompts_are_far_apart():
     )
 
 
+@pytest.mark.parametrize("step", [1, 2, 256, 2**16])
+def test_evenly_spaced_ids_spread_like_any_others_under_every_key(step):
+    prompt = range(0, 200 * step, step)
+    for key in range(100):
+        [sketch] = Sketcher(bytes([key])).sketch([prompt], Narrowing())
+        assert 105 < sketch.shingles.bit_count() < 175  # 203 random flips leave 140 bits set, give or take 8
+
+
 def test_a_sketch_depends_on_the_key():
-    prompt = Random(0).choices(range(50_000), k=200)
+    prompt = range(200)
     one, other = (Sketcher(key).sketch([prompt], Narrowing(user="ann"))[0] for key in (b"one", b"other"))
     assert (one.shingles ^ other.shingles).bit_count() > RELATED
     assert one.digest != other.digest

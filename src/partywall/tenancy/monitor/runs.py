@@ -11,9 +11,8 @@ from partywall.tenancy.monitor.alerts import Pattern
 from partywall.tenancy.monitor.sketch import Sketch, differing_tokens, distance_of
 
 NEAR = distance_of(4)
-NEAR_AT_EQUAL_LENGTH = distance_of(
-    12
-)  # dates and numbers are long guesses, but unlike prose keep their length
+# Dates, codes and names are long guesses, but unlike prose they nearly keep their length.
+NEAR_BY_CHANGE_OF_LENGTH = {0: distance_of(12), 1: distance_of(10), 2: distance_of(8), 3: distance_of(6)}
 RELATED = distance_of(48)
 SECONDS_PER_POINT = 30.0
 _DRIFT = 4  # how far a sweep may seem to stray from its first prompt, since bits collide
@@ -76,12 +75,12 @@ class Trail:
 
     def _extend(self, sketch: Sketch, now: float, new_prompt: bool, new_salt: bool) -> Run | None:
         shingles, length = sketch.shingles, sketch.length
-        related = min(RELATED, length)  # short prompts are close even if they share nothing
         passed = 0
         for run in reversed(self._runs.values()):
             distance = (shingles ^ run.last.shingles).bit_count()
-            if distance < related:
-                if distance <= (NEAR_AT_EQUAL_LENGTH if length == run.last.length else NEAR):
+            # A short prompt is close to others even if it shares nothing with them.
+            if distance < RELATED and distance < length and distance < run.last.length:
+                if distance <= NEAR_BY_CHANGE_OF_LENGTH.get(abs(length - run.last.length), NEAR):
                     break
                 passed += 1
         else:

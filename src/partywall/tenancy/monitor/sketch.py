@@ -11,6 +11,7 @@ from partywall.core.scope import Narrowing
 
 SHINGLE = 4
 _SHINGLE_BITS = 512
+_HALF = np.uint64(32)
 _TO_BIT = np.uint64(64 - 9)  # the top nine bits of a hash choose one of the 512
 
 
@@ -45,7 +46,8 @@ def end_user(narrowing: Narrowing) -> str | None:
 class Sketcher:
     def __init__(self, key: bytes) -> None:
         self._hasher = blake2b(key=key, digest_size=8)
-        self._left, self._right = np.frombuffer(blake2b(key=key, digest_size=16).digest(), np.uint64) | 1
+        multipliers = np.frombuffer(blake2b(key=key, digest_size=32).digest(), np.uint64) | 1
+        self._left, self._right, *self._mixers = multipliers
 
     def sketch(self, prompts: Sequence[Sequence[int]], narrowing: Narrowing) -> list[Sketch]:
         name = end_user(narrowing)
@@ -59,9 +61,13 @@ class Sketcher:
         return sketches
 
     def _shingles(self, packed: bytes) -> int:
-        # Multiply-shift hashing of each shingle, read as two overlapping views of token pairs.
+        # Each shingle is read as two overlapping views of token pairs.
         pairs = np.ndarray(len(packed) // 4 - 1, "<u8", packed, strides=4)
         hashes = pairs[:-2] * self._left + pairs[2:] * self._right
+        # That sum is linear, so under some keys evenly spaced ids would crowd into a few bits and cancel.
+        for mixer in self._mixers:
+            hashes ^= hashes >> _HALF
+            hashes *= mixer
         flips = np.bincount((hashes >> _TO_BIT).view(np.int64), minlength=_SHINGLE_BITS)
         return int.from_bytes(np.packbits(flips.astype(np.uint8) & 1).tobytes())
 

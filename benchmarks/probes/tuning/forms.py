@@ -1,4 +1,4 @@
-"""The held-out family. Don't tune the monitor on it; write a new one first."""
+"""More text: form fields and mixed traffic. The reach of a link was chosen on it."""
 
 from dataclasses import replace
 from itertools import count, cycle

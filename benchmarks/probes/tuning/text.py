@@ -1,4 +1,4 @@
-"""A second tuning family: text through a real tokenizer. The default threshold was chosen on it."""
+"""Text through a real tokenizer. The default threshold was chosen on it."""
 
 import json
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The family that the monitor was tuned on: made-up token ids with Zipf's frequencies."""
+"""Made-up token ids with Zipf's frequencies."""
 
 from dataclasses import replace
 from itertools import accumulate, count
