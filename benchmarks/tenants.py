@@ -63,7 +63,7 @@ def load(server: Server, connections: int, seconds: int) -> tuple[float, float]:
     return float(re.findall(r"Requests/sec: +(\S+)", report)[0]), spent / requests * 1e6
 
 
-def main(runs: int = 5, seconds: int = 4) -> None:
+def main(runs: int = 5, seconds: int = 2) -> None:
     with ExitStack() as stack:
         url = stack.enter_context(upstream()).url
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -44,7 +44,8 @@ class Upkeep:
     async def _on_change(self) -> None:
         ended = self._front.end_disallowed()
         for name in self._erased_now() - self._erased:
-            zeroed = {model.name: await model.backend.erase(name) for model in self._models}
+            tokens = await asyncio.gather(*(model.backend.erase(name) for model in self._models))
+            zeroed = {model.name: count for model, count in zip(self._models, tokens, strict=True)}
             self._tenancy.monitor.forget(name)
             self._erased.add(name)
             entries = erasure.config_entries([model.config for model in self._models], name, self._erased)

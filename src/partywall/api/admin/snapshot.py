@@ -1,5 +1,6 @@
 """A copy of the server's state, taken on the event loop so that a thread can render it."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Mapping
 from copy import copy
@@ -36,13 +37,12 @@ class Snapshot:
     async def take(
         cls, tenancy: Tenancy, backends: Mapping[str, Backend], replicas: list[dict[str, Any]]
     ) -> Self:
+        # Together, since each waits for the engine's step to end.
+        models = await asyncio.gather(*map(_state_of, backends.values()))
         traffic = tenancy.traffic
         return cls(
             traffic.since,
-            {
-                name: ModelState(each.ready, each.promises, await each.load())
-                for name, each in backends.items()
-            },
+            dict(zip(backends, models, strict=True)),
             replicas,
             [tenant for tenant in tenancy.directory.tenants.values() if tenant.status != "erased"],
             {key: copy(served) for key, served in traffic.served.items()},
@@ -52,3 +52,7 @@ class Snapshot:
             tenancy.health.ok,
             tenancy.journal.unwritten,
         )
+
+
+async def _state_of(backend: Backend) -> ModelState:
+    return ModelState(backend.ready, backend.promises, await backend.load())
