@@ -136,7 +136,7 @@ def test_a_replica_killed_under_load_loses_only_replies_that_had_begun(gguf, tmp
 @pytest.mark.soak
 @pytest.mark.timeout(1500)
 def test_the_audit_finds_the_leak_without_the_gateway_and_none_through_it(gguf, tmp_path):
-    with llama_cpp(gguf, tmp_path, *ISOLATING, "-t", 2) as llama:
+    with llama_cpp(gguf, tmp_path, *ISOLATING) as llama:
         with Server(tmp_path, config(llama)) as server:
             assert audit(server.url, *server.keys.values()) == "no-leak-found"
         assert audit(llama.url, "one", "another") == "leak"

@@ -24,18 +24,20 @@ def config(source, engine):
     return {"models": [{"name": "chat", "source": source, "upstream": upstream}]}
 
 
+@pytest.fixture(scope="class")
+def stock(tmp_path_factory):
+    flags = ["--max-model-len", WINDOW, "--enable-prompt-tokens-details"]
+    with vllm(find_checkpoint(CHAT_MODEL).folder, tmp_path_factory.mktemp("vllm"), *flags) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="class")
+def server(stock, tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("gateway"), config(CHAT_MODEL, stock)) as server:
+        yield server
+
+
 class TestGeneration:
-    @pytest.fixture(scope="class")
-    def stock(self, tmp_path_factory):
-        flags = ["--max-model-len", WINDOW, "--enable-prompt-tokens-details"]
-        with vllm(find_checkpoint(CHAT_MODEL).folder, tmp_path_factory.mktemp("vllm"), *flags) as engine:
-            yield engine
-
-    @pytest.fixture(scope="class")
-    def server(self, stock, tmp_path_factory):
-        with Server(tmp_path_factory.mktemp("gateway"), config(CHAT_MODEL, stock)) as server:
-            yield server
-
     def complete(self, server, tenant="acme", **fields):
         response = server.post("/v1/completions", {"model": "chat", "temperature": 0} | fields, tenant)
         assert response.status_code == 200, response.text

@@ -82,14 +82,7 @@ class Upstream:
         """The plug-in pins them itself, from the same config. This only confirms that it has."""
         self._fleet.prefixes = prefixes
         self._renew_salter()
-        for replica, supervisor in self._supervisors.items():
-            if prefixes and replica.serving and not replica.plugin:
-                log.warning(
-                    "%s can't share prefixes between tenants: that takes `partywall vllm`", replica.url
-                )
-            replica.promises -= {"P6"}
-            with suppress(Failure):  # P6 stays out until the next verification
-                await supervisor.confirm_plugin()
+        await asyncio.gather(*(supervisor.confirm_prefixes() for supervisor in self._supervisors.values()))
 
     def shared_tokens(self, prefix: SharedPrefix) -> int:
         if "P6" not in self.promises:

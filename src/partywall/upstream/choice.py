@@ -1,10 +1,10 @@
 """Turns an engine's stream into one choice's deltas and ending, and believes none of its counts."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
-from partywall.core.jobs import Delta, Ending, Usage
+from partywall.core.jobs import Delta, Ending, Logprob, Usage
 from partywall.text.output import OutputText
 from partywall.text.vocabulary import Vocabulary
 from partywall.upstream.dialect import Call, Step
@@ -22,6 +22,9 @@ class Choice:
         self._vocab_size = vocab_size
         self._emit = emit
         self._text = OutputText(vocabulary, call.job.sampling.stop, new_text=call.job.chat)
+        self._new_text = ""
+        self._logprobs: tuple[Logprob, ...] = ()
+        self._prompt_logprobs: tuple[Logprob, ...] = ()
         self._json: list[str] = []
         self._output = 0
         self._reason: Literal["stop", "length"] | None = None
@@ -30,8 +33,24 @@ class Choice:
         self.seen = 0  # tokens that the engine has made, kept or not
         self.cached_tokens: int | None = None
 
-    def take(self, step: Step) -> bool:
-        """Returns whether the rest of the stream is wanted."""
+    def take(self, steps: Iterable[Step]) -> bool:
+        """Makes one delta of steps that arrived together. Returns whether more are wanted."""
+        before = self._output, self._reason
+        wanted = all(map(self._step, steps))
+        if (self._output, self._reason) != before:
+            self.started = True
+            self._emit(
+                Delta(self._index, self._usage(), self._new_text, self._logprobs, self._prompt_logprobs)
+            )
+            self._new_text, self._logprobs, self._prompt_logprobs = "", (), ()
+        return wanted
+
+    def ending(self) -> Ending:
+        if self._reason is None:
+            raise Failure("ended its stream before the reply was finished")
+        return Ending(self._index, self._usage(), self._reason)
+
+    def _step(self, step: Step) -> bool:
         self._check(step)
         if step.cached_tokens is not None:
             self.cached_tokens = step.cached_tokens
@@ -42,11 +61,6 @@ class Choice:
         if self._reason and not step.finish and self._text.stopped and self.cached_tokens is not None:
             return False
         return self.seen <= self._output + MAX_OVERRUN or step.finish is not None
-
-    def ending(self) -> Ending:
-        if self._reason is None:
-            raise Failure("ended its stream before the reply was finished")
-        return Ending(self._index, self._usage(), self._reason)
 
     def _check(self, step: Step) -> None:
         if step.finish not in (None, "stop", "length"):
@@ -82,12 +96,12 @@ class Choice:
             self._check_json(text)
 
         kept = 0 if job.logprobs is None else self._output - before
-        echoed = len(self._call.prompt.tokens) - 1 if job.prompt_logprobs and not self.started else 0
+        echoed = len(self._call.prompt.tokens) - 1 if job.prompt_logprobs and not before else 0
         if len(step.logprobs) < kept or len(step.prompt_logprobs) < echoed:
             raise Failure("left out logprobs")
-        self.started = True
-        logprobs, prompt_logprobs = tuple(step.logprobs[:kept]), tuple(step.prompt_logprobs[:echoed])
-        self._emit(Delta(self._index, self._usage(), text, logprobs, prompt_logprobs))
+        self._new_text += text
+        self._logprobs += tuple(step.logprobs[:kept])
+        self._prompt_logprobs += tuple(step.prompt_logprobs[:echoed])
 
     def _add_ids(self, step: Step) -> str:
         sampling = self._call.job.sampling

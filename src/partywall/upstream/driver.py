@@ -37,10 +37,13 @@ class Driver:
         salt, slot = self._salt(seat, job.scope), seat.slot
         placement = Placement(salt, slot.number, slot.begin(job.scope.digest)) if slot else Placement(salt)
         path, body = self.dialect.request(call, seat.facts, placement)
+
+        def take(events: list[bytes]) -> bool:
+            # Lazily, since each event is read in the light of those before it.
+            return choice.take(self.dialect.read(event, call, placement, choice.seen) for event in events)
+
         try:
-            await seat.replica.link.stream(
-                path, body, lambda event: choice.take(self.dialect.read(event, call, placement, choice.seen))
-            )
+            await seat.replica.link.stream(path, body, take)
             choice.ending()
         except Rejected as rejected:
             param = self.dialect.blame(rejected) or (job.constraint and job.constraint.param)

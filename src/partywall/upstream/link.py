@@ -78,8 +78,8 @@ class Link:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _failure(error) from None
 
-    async def stream(self, path: str, body: Mapping[str, Any], take: Callable[[bytes], bool]) -> None:
-        """Give `take` each server-sent event. If it returns False, hang up, which cancels the work."""
+    async def stream(self, path: str, body: Mapping[str, Any], take: Callable[[list[bytes]], bool]) -> None:
+        """Give `take` the events as they come. If it returns False, hang up, which cancels the work."""
         pending = bytearray()
         try:
             async with await self._send(path, body) as response:
@@ -88,10 +88,9 @@ class Link:
                     if b"\n" not in data:
                         continue
                     *lines, pending = pending.split(b"\n")
-                    for line in lines:
-                        event = bytes(line[5:]).strip() if line.startswith(b"data:") else b""
-                        if event and event != b"[DONE]" and not take(event):
-                            return
+                    events = (bytes(line[5:]).strip() for line in lines if line.startswith(b"data:"))
+                    if not take([event for event in events if event not in (b"", b"[DONE]")]):
+                        return
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _failure(error) from None
 

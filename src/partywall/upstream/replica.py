@@ -36,9 +36,12 @@ class Replica:
     draining: bool = False
 
     @property
+    def usable(self) -> bool:
+        return self.state == "serving" and (self.slots is None or self.slots.leased > 0)
+
+    @property
     def serving(self) -> bool:
-        has_seats = self.slots is None or self.slots.leased > 0
-        return self.state == "serving" and has_seats and not self.draining
+        return self.usable and not self.draining
 
     @property
     def has_room(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from partywall.config.upstream import UpstreamConfig
@@ -69,13 +70,24 @@ class Supervisor:
         if isinstance(failure, Unreachable):
             self._lose("down", failure.reason)
 
-    async def confirm_plugin(self) -> None:
+    async def confirm_prefixes(self) -> None:
+        """After they have changed. If this fails, P6 stays out until the next verification."""
+        replica = self._replica
+        if "P1" in replica.promises:
+            replica.promises -= {"P6"}
+            with suppress(Failure):
+                if "P6" in await self._confirm_promises() and "P1" in replica.promises:
+                    replica.promises |= {"P6"}
+
+    async def _confirm_promises(self) -> frozenset[str]:
+        """Those of a replica that keeps scopes apart."""
         replica, fleet = self._replica, self._fleet
-        if replica.plugin and "P1" in replica.promises:
+        confirmed: frozenset[str] = frozenset()
+        if replica.plugin:
             confirmed = await confirm_promises(fleet.prober, replica, replica.plugin, fleet.prefixes)
-            if "P6" not in confirmed:
-                log.warning("%s hasn't pinned every shared prefix: give it the same config", replica.url)
-            replica.promises = confirmed | {"P1", "P5"}
+        if fleet.prefixes and "P6" not in confirmed:
+            log.warning("%s shares no prefixes: that takes `partywall vllm` with this config", replica.url)
+        return confirmed | {"P1", "P5"}
 
     async def _watch(self) -> None:
         while True:
@@ -130,7 +142,8 @@ class Supervisor:
 
     async def _wait_for_a_slot(self, slots: Slots) -> None:
         try:
-            await asyncio.wait_for(slots.first_lease.wait(), self._config.start_timeout)
+            async with asyncio.timeout(self._config.start_timeout):
+                await slots.first_lease.wait()
         except TimeoutError:
             self._set("unverified", "has no slot left for this gateway: raise its -np")
             await slots.first_lease.wait()
@@ -165,20 +178,18 @@ class Supervisor:
             raise Failure(f"{doubt}, or set serve_inconclusive")
         async with fleet.joining:
             if evidence in ("counts", "timing"):
-                peers = [other for other in fleet.replicas if other.serving and other is not replica]
-                await verifier.check_across(replica, peers, evidence)
+                await verifier.check_across(replica, fleet.replicas, evidence)
             if facts.window < fleet.window:
                 raise Failure(
                     f"serves {facts.window} tokens, and the gateway admits {fleet.window}: "
                     "give it a longer window, or lower max_model_len and restart the gateway"
                 )
-            if evidence is None and ("P1" in replica.promises or replica.state != "serving"):
-                fleet.alert("upstream_unverified", f"{replica.url} serves unverified. It {doubt}")
             if evidence is None:
+                if "P1" in replica.promises or replica.state != "serving":
+                    fleet.alert("upstream_unverified", f"{replica.url} serves unverified. It {doubt}")
                 replica.promises = frozenset({"P5"})
             else:
-                replica.promises |= {"P1", "P5"}
-            await self.confirm_plugin()
+                replica.promises = await self._confirm_promises()
             self._set("serving", "")
 
     def _lose(self, state: State, reason: str) -> None:

@@ -57,7 +57,7 @@ class Verifier:
         samples = COUNT_TRIALS if evidence == "counts" else TIMED_SAMPLES
         async with self._prober.seated(replica) as here:
             for peer in peers:
-                if peer.serving and await self._shares(here, peer, samples):
+                if peer is not replica and peer.usable and await self._shares(here, peer, samples):
                     raise Leak(
                         f"shares a cache with {peer.url}, through which one scope hit another's prompt: "
                         "remove the KV connector, or use one that keeps salts"
