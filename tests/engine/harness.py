@@ -44,11 +44,12 @@ class Result:
         return [logprob.token_id for logprob in self.logprobs]
 
 
-async def generate(backend, ids, max_tokens=4, scope="a", prompt_logprobs=False, **sampling):
+async def generate(backend, ids, max_tokens=4, scope="a", prompt_logprobs=False, n=1, **sampling):
     job = Generation(
         scope_of(scope) if isinstance(scope, str) else scope,
         (Prompt(Tokens.from_ids(ids), max_tokens),),
         Sampling(**{"temperature": 0, "ignore_eos": True, **sampling}),
+        n=n,
         logprobs=5,
         prompt_logprobs=prompt_logprobs,
     )

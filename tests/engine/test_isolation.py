@@ -1,9 +1,11 @@
 """The promises, on the embedded engine with a real (tiny) model."""
 
 import asyncio
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from partywall.core.errors import Fault, Forbidden, Unavailable
 from partywall.core.prefixes import SharedPrefix
@@ -182,3 +184,20 @@ async def test_a_full_queue_refuses_the_tenant_that_filled_it_first(tiny_checkpo
         results = await asyncio.gather(*calls, return_exceptions=True)
         assert [isinstance(result, Unavailable) for result in results] == [0, 0, 0, 1, 0, 0, 0, 1]
         assert len((await generate(backend, ids(0, 20))).ids) == 4
+
+
+async def test_n_choices_compute_their_prompt_once_even_if_nothing_is_retained(tiny_checkpoint):
+    async with embedded(tiny_checkpoint) as backend:
+        computed = count_computed(backend)
+        await generate(backend, ids(0, 401), 1, scope_of(TenantPolicy("a", cache_tokens=0)), n=20)
+        assert computed == {"a": 400 + 20}
+
+
+async def test_logits_that_are_not_finite_are_a_fault(tiny_checkpoint, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint, tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"][200] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+    async with embedded(folder) as backend:
+        with pytest.raises(Fault, match="not finite"):
+            await generate(backend, ids(0, 5), 1)

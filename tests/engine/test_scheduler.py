@@ -11,11 +11,10 @@ from partywall.engine.scheduler import QUANTUM, Scheduler, Sequence
 from tests.engine.harness import scope_of
 
 
-def make_pool(tokens, window, tenants=("a", "b")):
-    pool = PagePool(
-        Partition.plan(pool_tokens=tokens, window=window, pinned=0, page_size=16), 16, "reserved", int
-    )
-    pool.set_tenants(TenantPolicy(name) for name in tenants)
+def make_pool(tokens, window, eviction="reserved"):
+    partition = Partition.plan(pool_tokens=tokens, window=window, pinned=0, page_size=16)
+    pool = PagePool(partition, 16, eviction, zero=lambda page: None)
+    pool.set_tenants([TenantPolicy("a"), TenantPolicy("b")])
     return pool
 
 
@@ -83,3 +82,25 @@ def test_a_lease_is_dead_after_its_release():
     pool.release(lease, 0)
     with pytest.raises(RuntimeError, match="after its release"):
         pool.extend(lease, 1)
+
+
+def test_a_tenants_own_streams_do_not_starve_its_new_prompt():
+    scheduler = Scheduler(make_pool(2**16, 4096), 128, pytest.fail)
+    for token in range(3 * QUANTUM):
+        scheduler.add(sequence("a", 1, token))
+    prompt = sequence("a", 40)
+    scheduler.add(prompt)
+    scheduler.add(sequence("b", 1))
+    step(scheduler)
+    assert prompt.computed == QUANTUM // 2
+
+
+@pytest.mark.parametrize("change", [{"cache_ttl": 5}, {"cache_tokens": 0}])
+def test_a_setting_that_forgets_sooner_applies_to_what_is_kept_already(change):
+    pool = make_pool(1024, 64, eviction="pooled")
+    scheduler = Scheduler(pool, 128, pytest.fail)
+    scheduler.add(sequence("a", 40))
+    step(scheduler)
+    assert pool.retention.counts() == {"a": 2}
+    pool.set_tenants([TenantPolicy("a", **change)])
+    assert not pool.retention.counts()

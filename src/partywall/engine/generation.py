@@ -98,6 +98,7 @@ class GenerationLane:
             return
         for event in entry.choice.advance(logits):
             if isinstance(event, Ending):
+                self.scheduler.start_sibling(work.sequence, self._clock())
                 self._remove(work.sequence)
             entry.reply(event)
 

@@ -100,32 +100,46 @@ class Scheduler:
         if not queue.waiting and not queue.running:
             del self.queues[name]
 
+    def start_sibling(self, sequence: Sequence, now: float) -> None:
+        """Before a sequence is removed, start the next of its request, while the pages they share are held.
+
+        Otherwise those might not be retained, and would be computed again for each of `n` choices.
+        """
+        queue = self.queues[sequence.claim.tenant.name]
+        if queue.waiting and queue.waiting[0].claim.scope is sequence.claim.scope:
+            self._start_next(queue, now)
+
     def _start(self, queue: _Queue, now: float) -> Wait | None:
         # A sequence that would only sit there would hold pages, and miss those computed meanwhile.
         while queue.waiting and queue.demand < self._budget:
-            sequence = queue.waiting[0]
-            try:
-                lease = self._pool.lease(sequence.claim, now)
-            except RuntimeError as error:
-                self._on_fault(sequence, error)
-                continue
-            if isinstance(lease, Wait):
-                return lease
-            sequence.lease, sequence.computed = lease, lease.cached_tokens
-            queue.running.append(queue.waiting.popleft())
+            if wait := self._start_next(queue, now):
+                return wait
+        return None
+
+    def _start_next(self, queue: _Queue, now: float) -> Wait | None:
+        sequence = queue.waiting[0]
+        try:
+            lease = self._pool.lease(sequence.claim, now)
+        except RuntimeError as error:
+            self._on_fault(sequence, error)
+            return None
+        if isinstance(lease, Wait):
+            return lease
+        sequence.lease, sequence.computed = lease, lease.cached_tokens
+        queue.running.append(queue.waiting.popleft())
         return None
 
     def _grant(self, queue: _Queue, tokens: int, plan: list[Work]) -> int:
-        """Streams take turns, and go before prompts. Prompts go in the order in which they came."""
+        """Streams take turns, but leave up to half to the prompts, which go in order of arrival."""
         streams = [sequence for sequence in queue.running if sequence.pending == 1]
         prompts = [sequence for sequence in queue.running if sequence.pending > 1]
-        queue.running = streams[tokens:] + streams[:tokens] + prompts
+        turns = tokens - min(tokens // 2, sum(prompt.pending for prompt in prompts))
+        queue.running = streams[turns:] + streams[:turns] + prompts
         left = tokens
-        for sequence in streams + prompts:
+        for sequence in streams[:turns] + prompts:
             if left and sequence.lease:
                 count = min(left, sequence.pending)
-                plan.append(
-                    Work(sequence, count, self._pool.extend(sequence.lease, sequence.computed + count))
-                )
+                pages = self._pool.extend(sequence.lease, sequence.computed + count)
+                plan.append(Work(sequence, count, pages))
                 left -= count
         return tokens - left
