@@ -42,6 +42,17 @@ class Checkpoint:
         return self.commit or sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()
 
     @property
+    def longest_window(self) -> int | None:
+        """YaRN is often switched on without raising `max_position_embeddings`, which it outreaches."""
+        window: int | None = self.text_config.get("max_position_embeddings")
+        rope = self.text_config.get("rope_scaling") or self.text_config.get("rope_parameters") or {}
+        if window and rope.get("rope_type", rope.get("type")) == "yarn":
+            return max(
+                window, int(rope.get("original_max_position_embeddings", window) * (rope.get("factor") or 1))
+            )
+        return window
+
+    @property
     def eos_ids(self) -> frozenset[int]:
         sources = (self.text_config, self.read_json("generation_config.json"))
         found = [settings.get("eos_token_id") for settings in sources]
@@ -62,6 +73,8 @@ class Checkpoint:
 def find_checkpoint(source: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
     folder = Path(source).expanduser()
     if folder.is_dir():
+        if revision:
+            raise SetupError(f"{source} is a folder, which has no revisions: remove `revision`")
         return Checkpoint(source, folder)
     if source.startswith((".", "/", "~")) or folder.exists():
         raise SetupError(f"{source} is not a folder: give a checkpoint's folder, or its name on the hub")

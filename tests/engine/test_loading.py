@@ -94,3 +94,10 @@ async def test_a_prefix_that_fills_the_window(folder):
     assert "shared_prefixes[0] has 512 tokens" in await refusal(
         folder, shared_prefixes=[{"tokens": [5] * 512}]
     )
+
+
+async def test_yarn_reaches_beyond_the_stated_window_when_asked(folder):
+    change_config(folder, rope_scaling={"type": "yarn", "factor": 4, "original_max_position_embeddings": 512})
+    async with embedded(folder, max_model_len=2048) as backend:
+        assert len((await generate(backend, [5] * 2044)).ids) == 4
+    assert "window of 2048" in await refusal(folder, max_model_len=2049)

@@ -36,13 +36,19 @@ class TokenizeRequest(ModelRequest):
             raise ValueError("Send either prompt or messages")
         if self.messages and (self.text_pair is not None or self.return_offsets_mapping):
             raise ValueError("text_pair and return_offsets_mapping go only with prompt")
-        if self.tools and not self.messages:
-            raise ValueError("tools go only with messages")
+        if (self.tools or self.chat_template_kwargs) and not self.messages:
+            raise ValueError("tools and chat_template_kwargs go only with messages")
         return self
 
 
 class DetokenizeRequest(ModelRequest):
     tokens: Ids
+
+    @model_validator(mode="after")
+    def _cuts_nothing(self) -> Self:
+        if self.truncate_prompt_tokens is not None:
+            raise ValueError("truncate_prompt_tokens doesn't apply to this route")
+        return self
 
 
 async def tokenize(call: Call, request: TokenizeRequest) -> Response:

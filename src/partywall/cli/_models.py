@@ -38,7 +38,8 @@ class ModelLoader:
         checkpoint = find_checkpoint(config.source, config.revision, weights=config.upstream is None)
         if settings := read_pooling(checkpoint):
             return self._load_pooling(config, checkpoint, settings)
-        capacity = _capacity(config, checkpoint, checkpoint.text_config.get("max_position_embeddings"))
+        stated_window = checkpoint.text_config.get("max_position_embeddings")
+        capacity = _capacity(config, checkpoint, checkpoint.longest_window, stated_window)
         tokenizer = Tokenizer(checkpoint)
         template = ChatTemplate.load(checkpoint, tokenizer)
         prefixes = [DeclaredPrefix(prefix, tokenizer, template) for prefix in config.shared_prefixes]
@@ -132,7 +133,8 @@ def _capacity(
         )
     if window and limit > window:
         raise SetupError(
-            f"{config.name}: max_model_len is {limit}, beyond the model's own window of {window} tokens"
+            f"{config.name}: max_model_len is {limit}, beyond the model's own window of {window} tokens: "
+            "lower it"
         )
     return Capacity(limit, vocab_size)
 

@@ -13,6 +13,7 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
     """Check a config file and the prefix files that it names. No model is loaded."""
     from partywall.config.loading import load_config
     from partywall.core.errors import SetupError
+    from partywall.core.partition import Partition
     from partywall.text.prefixes import prefix_text
 
     config = load_config(file)
@@ -20,6 +21,10 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
         raise SetupError(f"{file} names no models: add a `models:` list")
     lines = []
     for model in config.models:
+        if model.kv_cache_tokens and model.max_model_len:
+            Partition.plan(
+                pool_tokens=model.kv_cache_tokens, window=model.max_model_len, pinned=0, page_size=1
+            )
         lines.append(f"{model.name}: {model.source} on {model.runs_on}")
         for index, prefix in enumerate(model.shared_prefixes):
             text = prefix_text(prefix)

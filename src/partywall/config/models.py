@@ -25,6 +25,13 @@ class PrefixConfig(Section):
         folder: Path = (info.context or {}).get("folder", Path())
         return file and folder / file.expanduser()
 
+    @field_validator("audience", mode="before")
+    @classmethod
+    def _all_or_a_list(cls, audience: Any) -> Any:
+        if isinstance(audience, str) and audience != "all":
+            raise ValueError(f"write all, or a list of tenants such as [{audience}]")
+        return audience
+
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         if sum(source is not None for source in (self.file, self.text, self.tokens, self.messages)) != 1:

@@ -57,6 +57,8 @@ def _check_generation(job: Generation, capacity: Capacity) -> None:
     if not 0 < job.choices <= MAX_CHOICES:
         raise InvalidRequest(f"The number of prompts times n must be from 1 to {MAX_CHOICES}.", param="n")
     _check_inputs("prompt", [(prompt.tokens, prompt.max_tokens) for prompt in job.prompts], capacity)
+    if job.prompt_logprobs and job.n > 1:  # each choice would compute the prompt, which is billed once
+        raise InvalidRequest("echo with logprobs needs n to be 1.", param="n")
     check_ids(job.sampling.logit_bias, capacity.vocab_size, "logit_bias")
     if any(job.sampling.min_tokens > prompt.max_tokens for prompt in job.prompts):
         raise InvalidRequest("min_tokens is more than max_tokens.", param="min_tokens")
