@@ -56,8 +56,8 @@ def load(server: Server, connections: int, seconds: int) -> tuple[float, float]:
         server.url + ROUTE,
     ]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    if "Non-2xx" in report or "Socket errors" in report:
-        raise SystemExit(f"some requests failed:\n{report}")
+    if re.search(r"Non-2xx|Socket errors| 0 requests in", report):
+        raise SystemExit(f"requests failed or went unanswered:\n{report}")
     spent = sum(process.cpu_times()[:2]) - before
     requests = int(re.findall(r"(\d+) requests in", report)[0])
     return float(re.findall(r"Requests/sec: +(\S+)", report)[0]), spent / requests * 1e6
