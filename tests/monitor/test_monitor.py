@@ -78,6 +78,12 @@ def test_long_guesses_are_flagged_if_they_nearly_keep_their_length():
     assert not alerts(filled(Random(0), 5, 14))
 
 
+def test_short_texts_retried_with_fresh_salts_are_ordinary():
+    rng = Random(0)
+    texts = [Request([[*HEAD, *rng.sample(range(5000), 7 + step % 2), 7]]) for step in range(12)]
+    assert not alerts([replace(request, salt=str(rng.random())) for request in texts for _ in range(5)])
+
+
 def test_short_unrelated_prompts_between_guesses_hide_nothing():
     rng, requests = Random(0), []
     for probe in sweep(40, text(rng, 100)):

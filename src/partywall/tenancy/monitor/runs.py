@@ -75,12 +75,13 @@ class Trail:
 
     def _extend(self, sketch: Sketch, now: float, new_prompt: bool, new_salt: bool) -> Run | None:
         shingles, length = sketch.shingles, sketch.length
+        related = min(RELATED, length)
         passed = 0
         for run in reversed(self._runs.values()):
             distance = (shingles ^ run.last.shingles).bit_count()
             # A short prompt is close to others even if it shares nothing with them.
-            if distance < RELATED and distance < length and distance < run.last.length:
-                if distance <= NEAR_BY_CHANGE_OF_LENGTH.get(abs(length - run.last.length), NEAR):
+            if distance < related and (distance < run.last.length or not new_prompt):
+                if distance <= _reach(run, length):
                     break
                 passed += 1
         else:
@@ -105,3 +106,11 @@ class Trail:
             max(distance, run.widest),
             max(length, run.longest),
         )
+
+
+def _reach(run: Run, length: int) -> int:
+    """How far from the run's last prompt one of this length may be, and still join it."""
+    change = abs(length - run.last.length)
+    if change and run.salts:  # or retries with fresh salts would add up over a series of short texts
+        return NEAR
+    return NEAR_BY_CHANGE_OF_LENGTH.get(change, NEAR)
