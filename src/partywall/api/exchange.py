@@ -1,6 +1,5 @@
 """All that is known about one HTTP request. Nothing about a request is kept anywhere else."""
 
-import asyncio
 import re
 import secrets
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from partywall.api.shares import Holding, Share
 from partywall.tenancy.directory import Caller
 from partywall.tenancy.usage import UsageRecord
 
@@ -15,6 +15,7 @@ ResultT = TypeVar("ResultT")
 
 MAX_LABEL = 128
 _QUICK_BODY_BYTES = 4096  # tokenizing this much takes about as long as a hop to a thread
+_NOBODYS = Share()  # until the key is known
 
 
 @dataclass(slots=True)
@@ -24,6 +25,7 @@ class Exchange:
     headers: dict[str, str] = field(default_factory=dict)  # for the response, whatever it turns out to be
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed however the request ends
     record: UsageRecord | None = None  # once it has ended, if it was let in
+    memory: Holding = field(default_factory=lambda: Holding(_NOBODYS))
     _caller: Caller | None = None
 
     @property
@@ -45,6 +47,8 @@ class Exchange:
         if tokens:
             self.headers["x-partywall-truncated"] = str(tokens)
 
-    async def offload(self, work: Callable[[], ResultT]) -> ResultT:
-        """Do work that grows with the body, such as tokenizing, without holding up other requests."""
-        return work() if len(self.body) <= _QUICK_BODY_BYTES else await asyncio.to_thread(work)
+    async def offload(self, work: Callable[[], ResultT], *, long: bool = False) -> ResultT:
+        """Do work that is `long` or that grows with the body, without holding up other requests."""
+        if long or len(self.body) > _QUICK_BODY_BYTES:
+            return await self.memory.share.in_thread(work)
+        return work()

@@ -6,7 +6,8 @@ This is plain ASGI, because Starlette's BaseHTTPMiddleware hides a disconnect fr
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 
 import orjson
@@ -16,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from partywall.api.errors import error_body, error_response, presentable
 from partywall.api.exchange import Exchange
+from partywall.api.shares import BODY_BYTE_BYTES, REQUEST_BYTES, SHARE_BYTES, Holding, Share
 from partywall.core.errors import (
     BodyTooLarge,
     Forbidden,
@@ -33,6 +35,7 @@ OPEN_PATHS = frozenset({"/health", "/livez", "/readyz"})
 BODY_SECONDS = 30
 LAST_WORD_SECONDS = 1
 
+_WRITE_BYTES = 256 * 1024
 _CLIENT_LEFT = 499  # nginx's status for it; only the log shows this
 
 
@@ -42,6 +45,8 @@ class Front:
         self._tenancy = tenancy
         self._max_body_bytes = max_body_bytes
         self._running: set[_Reply] = set()
+        share_bytes = max(SHARE_BYTES, 4 * BODY_BYTE_BYTES * max_body_bytes)
+        self._shares: defaultdict[str, Share] = defaultdict(lambda: Share(share_bytes))
 
     def end_all(self, error: PartywallError) -> None:
         for reply in self._running:
@@ -74,7 +79,10 @@ class Front:
                 exchange.caller = caller = await self._authenticate(headers)
                 self._tenancy.directory.confirm(caller)
                 self._tenancy.health.check()
+                exchange.memory = Holding(self._shares[caller.tenant.name])
                 async with exchange.cleanup:
+                    exchange.cleanup.callback(exchange.memory.release)
+                    exchange.memory.add(REQUEST_BYTES)
                     await self._until_interrupted(scope, headers, receive, reply)
         except ClientDisconnect:
             pass
@@ -102,12 +110,15 @@ class Front:
                 pass
             reply.interrupt(ClientDisconnect())
 
+        def reserve(size: int) -> None:
+            reply.exchange.memory.add(size * BODY_BYTE_BYTES)
+
         try:
             async with reply.deadline:
                 self._running.add(reply)
                 watcher = None
                 try:
-                    reply.exchange.body = await read_body(headers, receive, self._max_body_bytes)
+                    reply.exchange.body = await read_body(headers, receive, self._max_body_bytes, reserve)
                     watcher = asyncio.create_task(watch())
                     await self._app(scope, receive, reply)
                 finally:
@@ -159,6 +170,14 @@ class _Reply:
             await self._send(message)
             self.status, self._streaming = message["status"], kind.startswith(b"text/event-stream")
         else:
+            if len(body := message.get("body", b"")) > _WRITE_BYTES:
+                # At the reader's pace, so that the request stays open, and counted, while it holds the reply.
+                *starts, last = range(0, len(body), _WRITE_BYTES)
+                for start in starts:
+                    await self._send(
+                        {**message, "body": body[start : start + _WRITE_BYTES], "more_body": True}
+                    )
+                message = {**message, "body": body[last:]}
             await self._send(message)
             self._finished = not message.get("more_body")
 
@@ -184,10 +203,14 @@ def bearer(headers: Headers) -> str:
     return key.strip()
 
 
-async def read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
+async def read_body(
+    headers: Headers, receive: Receive, limit: int, reserve: Callable[[int], None] = lambda _: None
+) -> bytes:
+    """`reserve` is told of bytes as soon as they are declared or have come, and may refuse them."""
     too_large = f"The body is larger than {limit} bytes."
-    if int(headers.get("content-length", 0)) > limit:
+    if (reserved := int(headers.get("content-length", 0))) > limit:
         raise BodyTooLarge(too_large)
+    reserve(reserved)
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
@@ -198,6 +221,9 @@ async def read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
                 body += message.get("body", b"")
                 if len(body) > limit:
                     raise BodyTooLarge(too_large)
+                if len(body) > reserved:
+                    reserve(len(body) - reserved)
+                    reserved = len(body)
                 if not message.get("more_body"):
                     return bytes(body)
     except TimeoutError:

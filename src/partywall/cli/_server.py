@@ -2,16 +2,21 @@
 
 import asyncio
 import logging
+import os
+import resource
 import signal
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
+from partywall.api.connections import Connection, sweep
 from partywall.api.service import Service
 from partywall.cli._banner import announce
 from partywall.cli._models import ModelLoader
@@ -29,6 +34,8 @@ HANG_UP_SECONDS = 2  # for requests that were ended to say so
 
 
 def run(config: ServerConfig) -> None:
+    signal.signal(signal.SIGINT, _abandon_start)
+    _allow_many_connections()
     configure_logging(config.log_format, config.log_level)
     # The engine's thread needs the GIL between steps, and by default may wait 5 ms for it.
     sys.setswitchinterval(0.0005)
@@ -43,8 +50,26 @@ def run(config: ServerConfig) -> None:
             tenancy.alert(AlertRecord(kind, message, model=model))
 
         loader = stack.enter_context(closing(ModelLoader(store, config.threads, alert)))
-        service = Service(config, tenancy, [loader.load(model) for model in config.models])
-        uvloop.run(_serve(config, service, tenants, admin))
+        try:
+            models = [loader.load(model) for model in config.models]
+        except MemoryError:
+            raise SetupError(
+                "memory ran out while loading: free some, choose a smaller model, or lower kv_cache_tokens"
+            ) from None
+        uvloop.run(_serve(config, Service(config, tenancy, models), tenants, admin))
+
+
+def _abandon_start(*_: object) -> None:
+    """Nothing needs saving yet. A KeyboardInterrupt would wait for downloads, or be lost in the compiler."""
+    os.write(2, b"Stopped before it was ready. Run the same command to start again.\n")
+    os._exit(128 + signal.SIGINT)
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is less than idle connections may take."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS states a hard limit that it doesn't grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _serve(
@@ -54,15 +79,15 @@ async def _serve(
         await service.start()
         _listen(tenants)
         _listen(admin)
+        signalled = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
         # Last, so that a start that fails can't swallow keys which are shown only once.
         keys = _first_tenants(service.tenancy.store)
         # If upkeep ever fails, the group stops the server, which must not go on with stale keys.
         async with asyncio.TaskGroup() as tasks:
             maintenance = tasks.create_task(service.maintain())
             await service.tenancy.directory.catch_up()
-            signalled = asyncio.Event()
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, signalled.set)
             front, back = _Port(service.app, tenants, tasks), _Port(service.admin, admin, tasks)
             announce(config, service, tenants.getsockname()[1], admin.getsockname()[1], keys)
 
@@ -87,9 +112,11 @@ class _Port(uvicorn.Server):
     """Serves from when it is made, and leaves signals to us."""
 
     def __init__(self, app: ASGIApp, listener: socket.socket, tasks: asyncio.TaskGroup) -> None:
+        self._waiting: dict[Connection, float] = {}
+        protocol: Any = partial(Connection, waiting=self._waiting)
         settings = uvicorn.Config(
             app, lifespan="off", ws="none", access_log=False, log_config=None, server_header=False,
-            interface="asgi3", proxy_headers=False,
+            interface="asgi3", proxy_headers=False, http=protocol,
         )  # fmt: skip
         super().__init__(settings)
         self.task = tasks.create_task(self.serve([listener]))
@@ -97,6 +124,11 @@ class _Port(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # once a second
+            sweep(self.server_state.connections, self._waiting)
+        return await super().on_tick(counter)
 
     async def stop(self) -> None:
         self.should_exit = True
@@ -130,4 +162,6 @@ def _listen(listener: socket.socket) -> None:
     try:
         listener.listen(2048)
     except OSError as error:  # two processes can bind one port, as long as neither listens yet
-        raise SetupError(f"can't listen on port {listener.getsockname()[1]} ({error.strerror})") from None
+        raise SetupError(
+            f"can't listen on port {listener.getsockname()[1]} ({error.strerror}): choose another"
+        ) from None
