@@ -40,7 +40,9 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(file, encoding):
     [
         (CLEAN + "    max_len: 5\n", "models[0].max_len: unknown key"),
         (CLEAN + "port: 2\n", "line 5: port is set twice"),
-        (CLEAN + "\tthreads: 2\n", "line 5"),
+        (CLEAN + "\tthreads: 2\n", "Line 5 has a tab"),
+        (f"```yaml\n{CLEAN}```\n", "Line 1 has a code fence"),
+        (CLEAN.replace("port: ", "port:\xc2\xa0"), "Line 1 has a no-break space"),
         (CLEAN + "  - source: m\n", "two models are named m"),
         (CLEAN + "    eviction: lru\n", "models[0].eviction: Input should be 'reserved' or 'pooled'"),
         (CLEAN.replace("role: system", "text: x"), "exactly one of file, text, tokens and messages"),

@@ -1,6 +1,7 @@
 """Combines the sources of settings: flags beat the environment, which beats the file."""
 
 import os
+import re
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,12 @@ from pydantic import ValidationError
 from partywall.config.files import read_text
 from partywall.config.server import ServerConfig
 from partywall.core.errors import SetupError
+
+_PASTED = {
+    r"^```": "a code fence: remove it",
+    r"^ *\t": "a tab: indent with spaces",
+    r"(^ *|[:-])\xa0": "a no-break space: type an ordinary one",
+}
 
 
 def load_config(file: Path | None, flags: Mapping[str, Any] | None = None) -> ServerConfig:
@@ -47,16 +54,26 @@ class _Loader(yaml.SafeLoader):
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
+    text = read_text(file)
     try:
-        settings = yaml.load(read_text(file), _Loader)
+        settings = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{file}{line}: {error.problem}") from None
+        raise SetupError(f"{file}{line}: {error.problem}{_likely_cause(text)}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise SetupError(f"{file} is not valid YAML: {str(error).splitlines()[0]}") from None
     if not isinstance(settings, dict):
         raise SetupError(f"{file} must hold keys and values, such as `models:`")
     return settings
+
+
+def _likely_cause(text: str) -> str:
+    """What copying and pasting leaves in a file, and YAML's own messages don't name."""
+    for pattern, mend in _PASTED.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            return f". Line {line} has {mend}"
+    return ""
 
 
 def _describe(error: ValidationError) -> str:
