@@ -47,6 +47,7 @@ def error_of(response, status):
         ({"prompt": None}, "prompt"),
         ({"prompt": ["a"] * 65, "n": 2}, "n"),
         ({"n": 129}, "n"),
+        ({"prompt": ["a"] * 129}, "prompt"),
         ({"n": 2, "echo": True, "logprobs": 0}, "n"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": "5"}, "max_tokens"),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -101,3 +102,13 @@ async def test_yarn_reaches_beyond_the_stated_window_when_asked(folder):
     async with embedded(folder, max_model_len=2048) as backend:
         assert len((await generate(backend, [5] * 2044)).ids) == 4
     assert "window of 2048" in await refusal(folder, max_model_len=2049)
+
+
+async def test_a_default_window_leaves_room_for_a_cache(folder, monkeypatch, caplog):
+    change_config(folder, max_position_embeddings=131072)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=30_000_000))
+    async with embedded(folder) as backend:
+        assert backend.capacity.max_model_len == 4096
+        assert "a window of 4096 tokens, not its full 131072" in caplog.text
+        assert [(await generate(backend, [5] * 400, 1)).cached for _ in range(2)] == [0, 384]
+    assert "lower kv_cache_tokens and max_model_len" in await refusal(folder, max_model_len=131072)

@@ -1,6 +1,7 @@
 """The tokenizer and the chat template against Transformers, and typed control tokens."""
 
 import codecs
+import json
 from datetime import datetime
 
 import pytest
@@ -163,3 +164,34 @@ def test_a_prefix_follows_its_templates_date(tokenizer, monkeypatch):
         clock = type("Clock", (), {"now": staticmethod(lambda day=day: datetime(2030, 5, day))})
         monkeypatch.setattr("partywall.text.template.datetime", clock)
         assert tokenizer.decode(prefix.encode().ids) == f"0{day} May Hello"
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}], ids=str
+)
+def test_a_tokenizer_of_llama_2s_time_matches_transformers(tmp_path, settings):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "[", "h", "▁[", "▁h"]
+    model = tokenizers.Tokenizer(
+        tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, [("▁", "["), ("▁", "h")])
+    )
+    steps = tokenizers.normalizers
+    model.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    model.add_special_tokens(pieces[:3])
+    model.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "LlamaTokenizer", **settings})
+    )
+    ours, reference = (
+        Tokenizer(find_checkpoint(str(tmp_path))),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    for text in ("<s>[h", "<s> [h</s>h", " h", "h h"):
+        expected = tuple(reference.encode(text, add_special_tokens=False))
+        assert ours.encode_raw(text, frame=False).ids == ours.encode_rendered(text).ids == expected
+
+
+def test_the_cache_of_split_words_is_off(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(tokenizers.models.BPE, "_resize_cache", lambda model, size: sizes.append(size))
+    Tokenizer(find_checkpoint(CHAT_MODEL))
+    assert sizes == [0]

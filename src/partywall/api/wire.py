@@ -96,8 +96,10 @@ def _refusal(problems: list[ErrorDetails], fields: Any) -> InvalidRequest:
     return InvalidRequest(f"{name}: {message}." if name else f"{message}.", param=name or None)
 
 
-def _progress(path: list[str | int], problem: ErrorDetails) -> tuple[int, list[int], bool]:
-    return len(path), [step for step in path if isinstance(step, int)], not problem["type"].endswith("_type")
+def _progress(path: list[str | int], problem: ErrorDetails) -> tuple[bool, int, list[int], bool]:
+    """A list that is too long is refused before its items are read, so it never gets far."""
+    indexes = [step for step in path if isinstance(step, int)]
+    return problem["type"] == "too_long", len(path), indexes, not problem["type"].endswith("_type")
 
 
 def _path(problem: ErrorDetails, value: Any) -> list[str | int]:

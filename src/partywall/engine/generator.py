@@ -1,8 +1,10 @@
 """The embedded backend for chat and completions: it joins the event loop to the engine's thread."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,9 +29,14 @@ from partywall.engine.weights import Weights
 from partywall.hub import Checkpoint
 from partywall.text.vocabulary import Vocabulary
 
+log = logging.getLogger(__name__)
+
 DEFAULT_BATCH_TOKENS = 128
 DEFAULT_QUEUE = 2048  # sequences
 DEFAULT_POOL_TOKENS = 2**18
+
+_WINDOWS_IN_A_POOL = 4  # two at work, and two retained
+_SHORTEST_DEFAULT_WINDOW = 2048
 
 
 class EmbeddedGenerator:
@@ -55,8 +62,18 @@ class EmbeddedGenerator:
             "free some, choose a smaller model, or set `quantize: int8`",
         )
         pinned = len(SharedPages(prefixes, PAGE_TOKENS))
+        if not config.kv_cache_tokens and not config.max_model_len:
+            self._shorten_window_to_memory(layout)
+        if any(len(prefix.ids) >= self.capacity.max_model_len for prefix in prefixes):
+            raise SetupError(f"{config.name}: a shared prefix fills the window: set max_model_len")
         self._pool_tokens = config.kv_cache_tokens or self._default_pool(layout, pinned)
         partition = self._partition(pinned)
+        if partition.retained < partition.context:
+            log.warning(
+                "%s keeps only %d tokens for reuse, less than one window: "
+                "raise kv_cache_tokens or lower max_model_len",
+                *(config.name, partition.retained * PAGE_TOKENS),
+            )
         engine.memory.claim(
             self._pool_tokens * layout.token_bytes,
             f"a KV pool of {self._pool_tokens} tokens",
@@ -67,7 +84,7 @@ class EmbeddedGenerator:
         self.kv = KVPages(layout, partition.total)
         self.decoder = Decoder(
             shape, weights, self.kv, engine.team,
-            max_rows=budget, max_len=capacity.max_model_len, int8=config.quantize == "int8",
+            max_rows=budget, max_len=self.capacity.max_model_len, int8=config.quantize == "int8",
         )  # fmt: skip
         pool = PagePool(partition, PAGE_TOKENS, config.eviction, self.kv.zero)
         self.lane = GenerationLane(self.decoder, pool, budget, time.monotonic)
@@ -162,13 +179,25 @@ class EmbeddedGenerator:
             allowances={name: pages * PAGE_TOKENS for name, pages in pool.retention.allowances.items()},
         )
 
+    def _shorten_window_to_memory(self, layout: KVLayout) -> None:
+        """Many checkpoints state a window of which a default pool would hold one, and so cache nothing."""
+        stated = self.capacity.max_model_len
+        fits = self._engine.memory.left // 2 // layout.token_bytes // _WINDOWS_IN_A_POOL
+        if stated > max(fits, _SHORTEST_DEFAULT_WINDOW):
+            window = max(2 ** fits.bit_length() // 2, _SHORTEST_DEFAULT_WINDOW)
+            self.capacity = replace(self.capacity, max_model_len=window)
+            log.warning(
+                "%s serves a window of %d tokens, not its full %d, to fit the memory: "
+                "set max_model_len to choose",
+                *(self._config.name, window, stated),
+            )
+
     def _default_pool(self, layout: KVLayout, pinned: int) -> int:
-        """A third of the free memory, within sensible bounds, and never less than one context."""
+        """Up to half of the free memory, and never less than one context."""
         window = self.capacity.max_model_len
-        tokens = min(
-            self._engine.memory.left // 3 // layout.token_bytes, max(DEFAULT_POOL_TOKENS, 16 * window)
-        )
-        return max(tokens, window + (pinned + 1) * PAGE_TOKENS)
+        affordable = self._engine.memory.left // 2 // layout.token_bytes
+        wanted = max(DEFAULT_POOL_TOKENS, 2 * _WINDOWS_IN_A_POOL * window)
+        return max(min(affordable, wanted), window + (pinned + 1) * PAGE_TOKENS)
 
     def _partition(self, pinned: int) -> Partition:
         return Partition.plan(

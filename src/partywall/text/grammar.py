@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -14,7 +15,10 @@ from partywall.core.jobs import Constraint
 TRIAL_BYTES = 2**30
 
 # One space, or a line break and its indent: left free, a model can pad for ever.
-_WHITESPACE = r"( |\n[ \t]{0,24})"
+_LAYOUT: dict[str, object] = {"whitespace_pattern": r"( |\n[ \t]{0,24})"}
+if tuple(map(int, version("llguidance").split(".")[:2])) < (1, 9):
+    # The releases that vLLM pins let that pattern repeat, so there JSON stays on one line.
+    _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 
 # llguidance's own messages quote the schema, and no error may.
@@ -47,7 +51,7 @@ def failure(matcher: LLMatcher) -> str | None:
 
 
 def _lark(constraint: Constraint) -> str:
-    schema = json.loads(constraint.schema) | {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    schema = json.loads(constraint.schema) | {"x-guidance": _LAYOUT}
     # Forcing works out all the text that must come next, with no limit: a{1000}{1000} takes seconds.
     rules = ['%llguidance {"no_forcing": true}', f"value: %json {json.dumps(schema)}"]
     if constraint.trigger is None:

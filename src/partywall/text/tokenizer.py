@@ -116,8 +116,9 @@ def _load(checkpoint: Checkpoint, settings: dict[str, Any], named: list[str]) ->
     tokenizer.no_truncation()
     tokenizer.no_padding()
     # The cache of split words is faster for a word that another tenant has sent.
-    if hasattr(tokenizer.model, "_resize_cache"):
+    if isinstance(tokenizer.model, tokenizers.models.BPE | tokenizers.models.Unigram):
         tokenizer.model._resize_cache(0)
+    _mend_leading_space(tokenizer, settings)
 
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
@@ -126,6 +127,17 @@ def _load(checkpoint: Checkpoint, settings: dict[str, Any], named: list[str]) ->
             known.add(token["content"])
     tokenizer.add_special_tokens([token for token in named if token not in known])
     return tokenizer
+
+
+def _mend_leading_space(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """Files of Llama 2's time put a space after every control token. Transformers mends them on loading."""
+    is_llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if is_llama and tokenizer.normalizer and tokenizer.normalizer.normalize_str("a") == "\u2581a":
+        scheme = "always" if settings.get("legacy") else "first"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+            prepend_scheme="never" if settings.get("add_prefix_space") is False else scheme, split=False
+        )
 
 
 def _without_added_tokens(source: tokenizers.Tokenizer) -> tokenizers.Tokenizer:

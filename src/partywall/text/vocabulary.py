@@ -17,7 +17,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(others)}
 
 
-_BYTE_LEVEL = _byte_level_alphabet()
+_BYTE_LEVEL = str.maketrans(_byte_level_alphabet())
 
 
 class Vocabulary:
@@ -38,7 +38,10 @@ class Vocabulary:
             return str(self._added[token_id].content).encode()
         token: str = self._tokenizer.id_to_token(token_id) or ""
         if self._byte_level:
-            return b"".join(bytes([_BYTE_LEVEL[c]]) if c in _BYTE_LEVEL else c.encode() for c in token)
+            try:
+                return token.translate(_BYTE_LEVEL).encode("latin-1")
+            except UnicodeEncodeError:  # not in the alphabet, so it is spelled as itself
+                return token.encode()
         if match := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()

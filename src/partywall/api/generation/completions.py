@@ -116,7 +116,7 @@ class _Writer:
         for token_id in ids:
             offsets.append(self._offset)
             # Each character counts at its first byte, whichever tokens hold the rest.
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._vocabulary.spelling(token_id))
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._vocabulary.visible(token_id))
         nulls = [None] * len(unscored)
         return {
             "tokens": [label(token_id) for token_id in ids],
