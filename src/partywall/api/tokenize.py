@@ -10,8 +10,10 @@ from partywall.api.generation.messages import Messages, TemplateOptions, encode_
 from partywall.api.generation.tools import Tools
 from partywall.api.responses import JSONResponse
 from partywall.api.served import ServedModel
+from partywall.api.shares import TOKEN_BYTES
 from partywall.api.wire import Ids, ModelRequest
 from partywall.core.admission import check_ids
+from partywall.core.errors import InvalidRequest
 from partywall.core.tokens import Tokens
 from partywall.core.truncation import fit
 
@@ -63,6 +65,7 @@ async def tokenize(call: Call, request: TokenizeRequest) -> Response:
             fitted = fit(tokens, fitting, model.limit, item="messages" if request.messages else "prompt")
             call.exchange.report_cut(fitted.cut)
             tokens = fitted.tokens
+        call.exchange.memory.add(len(tokens) * TOKEN_BYTES)
         body: dict[str, object] = {"count": len(tokens), "max_model_len": model.limit, "tokens": tokens.ids}
         if request.return_token_strs:
             body["token_strs"] = [model.tokenizer.vocabulary.label(token_id) for token_id in tokens.ids]
@@ -83,6 +86,9 @@ async def detokenize(call: Call, request: DetokenizeRequest) -> Response:
     model = call.catalog.find(call.exchange.caller, request.model)
 
     def decode() -> Response:
+        if len(request.tokens) > (most := model.tokenizer.most_tokens):
+            raise InvalidRequest(f"tokens may have at most {most} items.", param="tokens")
+        call.exchange.memory.add(len(request.tokens) * TOKEN_BYTES)
         check_ids(request.tokens, model.backend.capacity.vocab_size, "tokens")
         return JSONResponse({"prompt": model.tokenizer.decode(request.tokens)})
 

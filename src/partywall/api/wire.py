@@ -8,6 +8,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from partywall.api.shape import check_shape
 from partywall.core.errors import InvalidRequest
 from partywall.core.scope import Narrowing
 
@@ -70,6 +71,7 @@ WireT = TypeVar("WireT", bound=Wire)
 
 
 def parse(body: bytes, wire: type[WireT]) -> WireT:
+    check_shape(body)
     try:
         fields = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:

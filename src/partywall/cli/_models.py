@@ -40,7 +40,7 @@ class ModelLoader:
             return self._load_pooling(config, checkpoint, settings)
         stated_window = checkpoint.text_config.get("max_position_embeddings")
         capacity = _capacity(config, checkpoint, checkpoint.longest_window, stated_window)
-        tokenizer = Tokenizer(checkpoint)
+        tokenizer = Tokenizer(checkpoint, capacity.max_model_len)
         template = ChatTemplate.load(checkpoint, tokenizer)
         prefixes = [DeclaredPrefix(prefix, tokenizer, template) for prefix in config.shared_prefixes]
         shared = [prefix.encode() for prefix in prefixes]
@@ -67,7 +67,7 @@ class ModelLoader:
                 f"{settings.task}: remove it"
             )
         capacity = _capacity(config, checkpoint, settings.window, settings.limit)
-        tokenizer = Tokenizer(checkpoint)
+        tokenizer = Tokenizer(checkpoint, capacity.max_model_len)
         roles = RoleTokenizer(config.name, tokenizer, settings)
         backend = self._pooler(config, checkpoint, capacity, tokenizer, settings)
         return ServedModel(

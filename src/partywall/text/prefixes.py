@@ -13,8 +13,8 @@ from partywall.text.tokenizer import Tokenizer
 
 def prefix_text(config: PrefixConfig) -> str | None:
     """None for a prefix that is given as tokens or messages."""
-    # An editor adds the final newline. An application that sends it still matches all before it.
-    text = read_text(config.file).rstrip("\n") if config.file else config.text
+    # An editor adds space at the end. An application that sends it still matches all before it.
+    text = read_text(config.file).rstrip() if config.file else config.text
     if text is not None and not text.strip():
         raise SetupError(f"the shared prefix {config.file or 'text'} is empty")
     return text

@@ -83,6 +83,7 @@ class ChatTemplate:
             raise InvalidRequest(
                 f"This model's chat template has no option {unknown[0][:64]!r}.", param="chat_template_kwargs"
             )
+        self._tokenizer.check_size(_size([messages, tools, options]))  # before any of it is copied
         if not may_think and "enable_thinking" in self._options:
             options = {**(options or {}), "enable_thinking": False}
         try:
@@ -144,6 +145,18 @@ class _GenerationTag(jinja2.ext.Extension):
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _size(value: Any) -> int:
+    """The characters of a JSON value's strings, and one for each of its items."""
+    size, pending = 0, [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str | list | dict):
+            size += len(value)
+        if isinstance(value, list | dict):
+            pending += [*value, *value.values()] if isinstance(value, dict) else value
+    return size
 
 
 def _raise_exception(message: str) -> NoReturn:

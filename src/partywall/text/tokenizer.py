@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
-from partywall.core.errors import SetupError
+from partywall.core.errors import ContextLengthExceeded, SetupError
 from partywall.core.tokens import FRAME, Tokens
 from partywall.core.truncation import Side
 from partywall.hub import Checkpoint
@@ -19,11 +19,19 @@ NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
 # Some checkpoints don't flag markup such as <tool_response> as special, though it frames a turn.
 _MARKUP = re.compile(r"<\S+>|\[\S+\]")
 
+# Tokenizing takes up to 700 bytes of memory for each token, so a text is limited even if it is to be cut.
+MAX_TEXT_TOKENS = 2**19  # or twice the window, if that is more
+_BYTES_PER_TOKEN = 4
+_COUNTING_STEP = 2**15
+
 
 class Tokenizer:
     """Safe to use from several threads. Encoding releases the GIL."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, window: int | None = None) -> None:
+        """With the model's `window`, it refuses a text that is far beyond it."""
+        self._window = window
+        self.most_tokens = max(MAX_TEXT_TOKENS, 2 * (window or 0))
         self.settings: dict[str, Any] = {
             **checkpoint.read_json("special_tokens_map.json"),
             **checkpoint.read_json("tokenizer_config.json"),
@@ -65,6 +73,7 @@ class Tokenizer:
 
     def encode(self, text: str, pair: str | None = None, *, frame: bool = True) -> Tokens:
         """Users' text: a control token typed in it stays text. `frame` adds the likes of [CLS] and [SEP]."""
+        self._check_texts(text, pair or "")
         tokens = _encode(self._plain, text, pair, frame)
         if not self._never_plain.isdisjoint(tokens.ids):
             tokens = self._spell_out_controls(tokens)
@@ -82,11 +91,36 @@ class Tokenizer:
 
     def encode_raw(self, text: str, *, frame: bool = True) -> Tokens:
         """A caller's own template, whose control tokens are real."""
+        self._check_texts(text)
         return _encode(self._parsing, text, None, frame)
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._parsing.decode(list(ids), skip_special_tokens=False)
         return text
+
+    def check_size(self, size: int) -> None:
+        """Refuse input of at least `size` bytes, if that is more than is ever tokenized."""
+        if self._window and size > (most := self.most_tokens * _BYTES_PER_TOKEN):
+            raise self._too_long(f"{most} bytes")
+
+    def _check_texts(self, *texts: str) -> None:
+        size = sum(len(text.encode()) for text in texts)
+        self.check_size(size)
+        if not self._window or size <= self.most_tokens:
+            return
+        count = 0  # nearly exact, and in little memory
+        for text in texts:
+            for start in range(0, len(text), _COUNTING_STEP):
+                step = [text[start : start + _COUNTING_STEP]]
+                count += len(self._parsing.encode_batch_fast(step, add_special_tokens=False)[0])
+                if count > self.most_tokens:
+                    raise self._too_long(f"{self.most_tokens} tokens")
+
+    def _too_long(self, most: str) -> ContextLengthExceeded:
+        return ContextLengthExceeded(
+            f"This model's maximum context length is {self._window} tokens. However, a text has more than "
+            f"{most}, which is the most that is read, even to be truncated."
+        )
 
     def _spell_out_controls(self, tokens: Tokens) -> Tokens:
         """A Unigram vocabulary lists <s> as an ordinary piece too, and so finds it in plain text."""

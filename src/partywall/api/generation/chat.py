@@ -89,7 +89,7 @@ async def chat(call: Call, request: ChatRequest) -> Response:
             plan.shown,
             may_think=not plan.all_json,
         )
-        return plan, *fit_prompt(tokens, request, model, "messages")
+        return plan, *fit_prompt(call.exchange, tokens, request, model, "messages")
 
     plan, prompt, cut = await call.exchange.offload(prepare)
     call.exchange.report_cut(cut)

@@ -11,6 +11,7 @@ from partywall.api.generation.replies import Json, fit_prompt, reply
 from partywall.api.generation.tools import format_constraint
 from partywall.api.generation.wire import Alternatives, GenerationRequest
 from partywall.api.served import ServedModel
+from partywall.api.shares import BODY_BYTE_BYTES
 from partywall.api.wire import ANY, Ids
 from partywall.core.admission import MAX_CHOICES
 from partywall.core.errors import InvalidRequest
@@ -43,17 +44,24 @@ async def completions(call: Call, request: CompletionRequest) -> Response:
     model = call.catalog.find(caller, request.model, ["generate"])
     sources = request.prompts
 
-    def prepare(index: int) -> tuple[Prompt, int]:
+    def prepare(index: int) -> tuple[Prompt, int, str]:
         source, item = sources[index], f"prompt[{index}]" if len(sources) > 1 else "prompt"
         if not source:
             raise InvalidRequest(f"{item} is empty.", param=item)
-        if isinstance(source, str):
-            return fit_prompt(
-                model.tokenizer.encode_raw(source, frame=request.add_special_tokens), request, model, item
-            )
-        return fit_prompt(Tokens.from_ids(source), request, model, item)
+        is_text = isinstance(source, str)
+        tokens = (
+            model.tokenizer.encode_raw(source, frame=request.add_special_tokens)
+            if is_text
+            else Tokens.from_ids(source)
+        )
+        prompt, cut = fit_prompt(call.exchange, tokens, request, model, item)
+        echo = ""
+        if request.echo:
+            echo = source if is_text and not cut else model.tokenizer.decode(prompt.tokens.ids)
+            call.exchange.memory.add(len(echo) * request.n * BODY_BYTE_BYTES)
+        return prompt, cut, echo
 
-    prompts, cuts = zip(
+    prompts, cuts, echoes = zip(
         *await call.exchange.offload(lambda: list(map(prepare, range(len(sources))))), strict=True
     )
     call.exchange.report_cut(sum(cuts))
@@ -72,11 +80,7 @@ async def completions(call: Call, request: CompletionRequest) -> Response:
 
     def writer(choice: int) -> _Writer:
         index = choice // request.n
-        ids, echo = prompts[index].tokens.ids, ""
-        if request.echo:
-            is_whole_text = isinstance(sources[index], str) and not cuts[index]
-            echo = sources[index] if is_whole_text else model.tokenizer.decode(ids)
-        return _Writer(model, job, ids[0], echo)
+        return _Writer(model, job, prompts[index].tokens.ids[0], echoes[index])
 
     return await reply(call, model, request, job, writer)
 

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from starlette.responses import Response
 
 from partywall.api.endpoint import Call
+from partywall.api.exchange import Exchange
 from partywall.api.generation.wire import GenerationRequest
 from partywall.api.responses import JSONResponse
 from partywall.api.served import ServedModel
+from partywall.api.shares import LOGPROB_BYTES, TOKEN_BYTES
 from partywall.api.streaming import EventStream
 from partywall.core.errors import Fault, InvalidRequest
 from partywall.core.jobs import (
@@ -30,6 +33,7 @@ from partywall.text.trial import Trial
 Json = dict[str, Any]
 
 _TRIAL = Trial()
+_QUICK_LOGPROBS = 256  # writing this many takes about as long as a hop to a thread
 
 
 class ChoiceWriter(Protocol):
@@ -45,7 +49,7 @@ class ChoiceWriter(Protocol):
 
 
 def fit_prompt(
-    tokens: Tokens, request: GenerationRequest, model: ServedModel, item: str
+    exchange: Exchange, tokens: Tokens, request: GenerationRequest, model: ServedModel, item: str
 ) -> tuple[Prompt, int]:
     """The prompt with its `max_tokens`, and how many of its tokens were cut."""
     fitting, asked = model.fitting(request), request.output_limit
@@ -55,6 +59,7 @@ def fit_prompt(
         room = max(room, min(default, model.limit // 2))  # a prompt that is cut anyway leaves room to reply
     fitted = fit(tokens, fitting, model.limit, output=room, item=item)
     max_tokens = min(default, model.limit - len(fitted.tokens)) if asked is None else asked
+    exchange.memory.add(len(fitted.tokens) * TOKEN_BYTES)
     return Prompt(fitted.tokens, max_tokens), fitted.cut
 
 
@@ -68,6 +73,8 @@ async def reply(
     if job.constraint:
         _refuse_what_would_break(job.constraint, job.sampling)
         await _TRIAL.check(job.constraint, job.scope.tenant.name)
+    logprobs = _most_logprobs(job)
+    call.exchange.memory.add(logprobs * LOGPROB_BYTES)
     events = call.gate.generate(call.exchange, model, job, request.narrowing)
     call.exchange.cleanup.push_async_callback(events.aclose)
     # The status waits for the first result, so that a refusal or an early failure is never a 200.
@@ -79,7 +86,9 @@ async def reply(
         "model": model.name,
     }
     if request.stream:
-        return EventStream(_chunks(head, results, writers, request.stream_options.include_usage))
+        return EventStream(
+            _chunks(call.exchange, head, results, writers, request.stream_options.include_usage)
+        )
 
     deltas: list[list[Delta]] = [[] for _ in writers]
     choices: list[Json] = [{} for _ in writers]
@@ -87,10 +96,20 @@ async def reply(
         if isinstance(event, Delta):
             deltas[event.choice].append(event)
         else:
-            choices[event.choice] = writers[event.choice].whole(deltas[event.choice], event)
+            write = partial(writers[event.choice].whole, deltas[event.choice], event)
+            choices[event.choice] = (
+                await call.exchange.offload(write, long=True) if logprobs > _QUICK_LOGPROBS else write()
+            )
     return JSONResponse(
         {**head, "object": writers[0].whole_object, "choices": choices, "usage": results.usage}
     )
+
+
+def _most_logprobs(job: Generation) -> int:
+    if job.logprobs is None:
+        return 0
+    scored = sum(prompt.max_tokens + job.prompt_logprobs * len(prompt.tokens) for prompt in job.prompts)
+    return scored * job.n * (1 + job.logprobs)
 
 
 def _refuse_what_would_break(constraint: Constraint, sampling: Sampling) -> None:
@@ -136,11 +155,13 @@ class _Results:
 
 
 async def _chunks(
-    head: Json, results: _Results, writers: Sequence[ChoiceWriter], include_usage: bool
+    exchange: Exchange, head: Json, results: _Results, writers: Sequence[ChoiceWriter], include_usage: bool
 ) -> AsyncGenerator[Json, None]:
     head = {**head, "object": writers[0].chunk_object}
     async for event in results:
-        for chunk in writers[event.choice].chunks(event):
+        write = partial(writers[event.choice].chunks, event)
+        is_long = isinstance(event, Delta) and event.prompt_logprobs
+        for chunk in await exchange.offload(write, long=True) if is_long else write():
             yield {**head, "choices": [chunk]}
     if include_usage:
         yield {**head, "choices": [], "usage": results.usage}

@@ -1,6 +1,5 @@
 """/v1/embeddings, /pooling and /classify"""
 
-import asyncio
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -108,11 +107,7 @@ async def _vectors(
         data = [{"index": n, "object": kind, member: encode(vectors)} for n, vectors in enumerate(results)]
         return JSONResponse(inputs.reply("embd", object="list", data=data))
 
-    return (
-        write()
-        if sum(vectors.size for vectors in results) <= _QUICK_NUMBERS
-        else await asyncio.to_thread(write)
-    )
+    return await call.exchange.offload(write, long=sum(vectors.size for vectors in results) > _QUICK_NUMBERS)
 
 
 async def _gather(call: Call, model: ServedModel, request: InputRequest, role: Role | None) -> Inputs:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from partywall.api.endpoint import Call
 from partywall.api.served import ServedModel
+from partywall.api.shares import NUMBER_BYTES, TOKEN_BYTES
 from partywall.api.wire import ModelRequest
+from partywall.core.admission import MAX_TOKEN_VECTORS
 from partywall.core.errors import ContextLengthExceeded, InvalidRequest, UpstreamFault
 from partywall.core.jobs import Pooling, PoolingOutput
 from partywall.core.tokens import Tokens
@@ -18,7 +20,7 @@ from partywall.text.pooling import Role
 
 Floats = NDArray[np.float32]
 
-MAX_CHARACTERS = 2**20  # of one input; tokenizing takes hundreds of bytes for each
+_COLBERT_WIDTH = 128
 
 
 class PoolingRequest(ModelRequest):
@@ -32,19 +34,18 @@ class Inputs:
         self._call, self._model, self._request = call, model, request
         self.tokens: list[Tokens] = []
         self._queries: set[int] = set()
-        self._cut = 0
+        self._cut = self._billed = 0
 
     def add_text(
         self, item: str, text: str, pair: str | None = None,
         *, role: Role | None = None, limits: tuple[int, int] = (0, 0),
     ) -> None:  # fmt: skip
-        if (characters := len(text) + len(pair or "")) > MAX_CHARACTERS:
-            raise ContextLengthExceeded(
-                f"This model's maximum context length is {self._model.limit} tokens. However, {item} has "
-                f"{characters} characters, and at most {MAX_CHARACTERS} are read, even to be truncated.",
-                param=item,
-            )
-        self._add(item, self._model.roles.encode(text, pair, role=role), role, limits)
+        try:
+            tokens = self._model.roles.encode(text, pair, role=role)
+        except ContextLengthExceeded as error:
+            error.param = item
+            raise
+        self._add(item, tokens, role, limits)
 
     def add_ids(self, item: str, ids: Sequence[int], *, role: Role | None = None) -> None:
         start_id, vocab_size = self._model.roles.start_id, self._model.backend.capacity.vocab_size
@@ -60,6 +61,9 @@ class Inputs:
     async def run(self, task: PoolingOutput) -> Sequence[Floats]:
         exchange, model, narrowing = self._call.exchange, self._model, self._request.narrowing
         exchange.report_cut(self._cut)
+        if task in ("embed", "token_embed"):
+            vectors = len(self.tokens) if task == "embed" else min(self._billed, MAX_TOKEN_VECTORS)
+            exchange.memory.add(vectors * (model.pooling.width or _COLBERT_WIDTH) * NUMBER_BYTES)
         scope = exchange.caller.scope(model.identity, narrowing)
         job = Pooling(scope, tuple(self.tokens), task, frozenset(self._queries))
         results = await self._call.gate.pool(exchange, model, job, narrowing)
@@ -69,23 +73,24 @@ class Inputs:
         return results
 
     def reply(self, prefix: str, **members: Any) -> dict[str, Any]:
-        billed = sum(tokens.billed for tokens in self.tokens)
         return {
             "id": f"{prefix}-{self._call.exchange.id}",
             "model": self._model.name,
             **members,
-            "usage": {"prompt_tokens": billed, "total_tokens": billed},
+            "usage": {"prompt_tokens": self._billed, "total_tokens": self._billed},
         }
 
     def _add(self, item: str, tokens: Tokens, role: Role | None, limits: tuple[int, int]) -> None:
         model = self._model
         fitting = model.fitting(self._request, pad=self._request.padding == "max_length", part_limits=limits)
         fitted = fit(tokens, fitting, model.limit, item=item)
+        self._call.exchange.memory.add(len(fitted.tokens) * TOKEN_BYTES)
         if role == "query" and model.task == "late_interaction":
             self._queries.add(len(self.tokens))
         # No model reads offsets, and they would be most of a waiting job's memory.
         self.tokens.append(replace(fitted.tokens, offsets=((0, 0),) * len(fitted.tokens)))
         self._cut += fitted.cut
+        self._billed += fitted.tokens.billed
 
 
 def named(field: str, items: Sequence[Any], *, is_list: bool = True) -> list[tuple[str, Any]]:

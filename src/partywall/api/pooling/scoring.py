@@ -1,6 +1,5 @@
 """Scores documents against queries, in the way of whichever kind of model is asked."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,10 +79,7 @@ async def _cross_encode(
         for (_, query), (item, document) in zip(queries, documents, strict=True):
             inputs.add_text(item, query, document, limits=limits)
 
-    if len(documents) > 1:  # the work can be far more than the body suggests
-        await asyncio.to_thread(gather)
-    else:
-        await call.exchange.offload(gather)
+    await call.exchange.offload(gather, long=len(documents) > 1)  # the query is read again with each
     logits = np.concatenate(await inputs.run("classify")).astype(np.float64)
     unit = sigmoid(logits)
     return Scores(inputs, unit if request.use_activation and model.pooling.sigmoid_scores else logits, unit)
