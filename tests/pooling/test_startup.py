@@ -33,6 +33,7 @@ def copy(tiny, tmp_path):
         ("xlmr-dense", "config_sentence_transformers.json", {"default_prompt_name": "gone"}, "malformed"),
         ("xlmr-dense", "config_sentence_transformers.json", {"prompts": {"plain": "</s>"}}, "control token"),
         ("xlmr-dense", "config.json", {"model_type": "mpnet", "architectures": ["MPNetModel"]}, "MPNetModel"),
+        ("xlmr-dense", "sentence_bert_config.json", {"document_length": 6}, "document_length"),
         ("xlmr-bare", "config.json", {"hidden_act": "relu"}, "hidden_act"),
         ("xlmr-bare", "config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("xlmr-bare", "config.json", {"num_hidden_layers": 1}, "is surplus"),
@@ -104,3 +105,10 @@ print(model.task, "numba" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["score", "False"], done.stderr
+
+
+def test_a_copy_without_its_pooling_folder(load, copy):
+    folder = copy("xlmr-dense")
+    shutil.rmtree(folder / "1_Pooling")
+    with pytest.raises(SetupError, match=r"lacks 1_Pooling/config\.json"):
+        load(folder)

@@ -19,7 +19,9 @@ PoolingTask = Literal["embed", "classify", "score", "late_interaction"]
 Role = Literal["query", "document"]
 
 ROBERTAS = ("roberta", "xlm-roberta")
-_BARE_ENCODERS = ("BertModel", "RobertaModel", "XLMRobertaModel")
+_BARE_ENCODERS = [
+    family + kind for family in ("Bert", "Roberta", "XLMRoberta") for kind in ("Model", "ForMaskedLM")
+]
 _OWN_CLASSES = ("sentence_transformers.", "pylate.")
 _MODULES_AFTER_THE_TRANSFORMER = {
     "embed": {"Pooling", "Dense", "Normalize"},
@@ -102,6 +104,8 @@ def _read(checkpoint: Checkpoint) -> PoolingSettings | None:
     settings = replace(settings, modules=_modules(checkpoint, task))
     if task == "late_interaction":
         return _late(checkpoint, settings, model, transformer)
+    if lengths := [key for key in ("query_length", "document_length") if transformer.get(key)]:
+        raise _refusal(checkpoint, f"its setting {lengths[0]}")
     return _embedder(checkpoint, settings) if task == "embed" else _classifier(checkpoint, settings, model)
 
 
@@ -147,6 +151,8 @@ def _modules(checkpoint: Checkpoint, task: PoolingTask) -> tuple[Module, ...]:
         if index:
             modules.append(Module(kind, folder, checkpoint.read_json(f"{folder}/config.json")))
             _check(checkpoint, modules[-1].config)
+            if kind in ("Pooling", "Dense") and not modules[-1].config:
+                raise SetupError(f"{checkpoint.source} lacks {folder}/config.json: copy the checkpoint whole")
     return tuple(modules)
 
 

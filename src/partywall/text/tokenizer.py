@@ -75,7 +75,8 @@ class Tokenizer:
         """Users' text: a control token typed in it stays text. `frame` adds the likes of [CLS] and [SEP]."""
         self._check_texts(text, pair or "")
         tokens = _encode(self._plain, text, pair, frame)
-        if not self._never_plain.isdisjoint(tokens.ids):
+        content = (n for n, part in zip(tokens.ids, tokens.parts, strict=True) if part != FRAME)
+        if not self._never_plain.isdisjoint(content):
             tokens = self._spell_out_controls(tokens)
         if self._real_ids.keys().isdisjoint(tokens.ids):
             return tokens
@@ -133,7 +134,8 @@ class Tokenizer:
                 letters = self._plain.id_to_token(token_id) or ""
                 ids = [piece.id for letter in letters for piece in self._plain.model.tokenize(letter)]
             rows += [(n, *rest, part) for n in ids]
-        return Tokens(*zip(*rows, strict=True))
+        # zip(*rows) would hold the GIL for seconds on a long text.
+        return Tokens(*(tuple(row[column] for row in rows) for column in range(len(rows[0]))))
 
 
 def _load(checkpoint: Checkpoint, settings: dict[str, Any], named: list[str]) -> tokenizers.Tokenizer:
@@ -153,6 +155,11 @@ def _load(checkpoint: Checkpoint, settings: dict[str, Any], named: list[str]) ->
     if isinstance(tokenizer.model, tokenizers.models.BPE | tokenizers.models.Unigram):
         tokenizer.model._resize_cache(0)
     _mend_leading_space(tokenizer, settings)
+    if (
+        isinstance(tokenizer.normalizer, tokenizers.normalizers.BertNormalizer)
+        and "do_lower_case" in settings
+    ):
+        tokenizer.normalizer.lowercase = bool(settings["do_lower_case"])  # as in Transformers, this file wins
 
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):

@@ -56,7 +56,7 @@ class Inputs:
                 "Send text instead. With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
                 param=item,
             )
-        self._add(item, Tokens.from_ids(ids), role, (0, 0))
+        self._add(item, self._model.roles.from_ids(ids, role), role, (0, 0))
 
     async def run(self, task: PoolingOutput) -> Sequence[Floats]:
         exchange, model, narrowing = self._call.exchange, self._model, self._request.narrowing
