@@ -78,6 +78,12 @@ def test_millions_of_tiny_items_are_refused_unparsed(server, opening, item, clos
     assert refusal(response) == (413, "body_too_large")
 
 
+def test_tiny_items_inside_the_arguments_of_a_tool_call_count_too(server):
+    call = {"id": "a", "function": {"name": "f", "arguments": json.dumps({"a": [[]] * 100_000})}}
+    response = server.post(CHAT, chat(messages=[{"role": "assistant", "tool_calls": [call]}]))
+    assert refusal(response) == (413, "body_too_large")
+
+
 @pytest.mark.parametrize("depth", [300, 1000, 50_000])
 @pytest.mark.parametrize(
     "fields",
@@ -125,13 +131,13 @@ def test_a_megabyte_of_one_letter_tokens_is_refused_in_little_memory(server):
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
-        (COMPLETIONS, {**HELLO, "prompt": "x" * 500, "echo": True, "logprobs": 20, "n": 128}),
-        (CHAT, chat(max_tokens=400, logprobs=True, top_logprobs=20, n=128, stream=True)),
+        (COMPLETIONS, lambda n: {**HELLO, "prompt": ["x" * 500] * n, "echo": True, "logprobs": 20}),
+        (CHAT, lambda n: chat(max_tokens=400, logprobs=True, top_logprobs=20, n=n, stream=True)),
     ],
 )
 def test_a_reply_that_would_be_huge_is_refused_before_it_is_made(server, path, fields):
-    assert refusal(server.post(path, fields)) == (400, "request_too_large")
-    assert server.post(path, {**fields, "n": 2}).status_code == 200
+    assert refusal(server.post(path, fields(128))) == (400, "request_too_large")
+    assert server.post(path, fields(2)).status_code == 200
 
 
 def test_a_megabyte_of_prose_is_truncated(server):

@@ -149,7 +149,7 @@ def test_2048_inputs_come_back_in_order(server):
         ({"input": ["pear", words(600)]}, "input[1]", "input[1] has 602 tokens"),
         ({"input": ["oak"] * 2049}, "input", "at most 2048 inputs"),
         ({"input": ["oak"] * 6000}, "input", "at most 2048 inputs"),
-        ({"input": "oak " * 300_000, "truncate_prompt_tokens": -1}, "input", "at most 1048576 are read"),
+        ({"input": "oak " * 600_000, "truncate_prompt_tokens": -1}, "input", "more than 2097152 bytes"),
         ({"dimensions": 128}, "dimensions", "Matryoshka"),
         ({"encoding_format": "int8"}, "encoding_format", "base64"),
         ({"normalize": False}, "normalize", "not supported"),

@@ -46,6 +46,7 @@ class ModelLoader:
         shared = [prefix.encode() for prefix in prefixes]
         _check_prefixes(config, shared, capacity)
         backend = self._generator(config, checkpoint, capacity, tokenizer, shared)
+        tokenizer.window = backend.capacity.max_model_len  # which the engine may have shortened
         return ServedModel(config, checkpoint.revision, "generate", tokenizer, backend, template, prefixes)
 
     def close(self) -> None:

@@ -30,8 +30,7 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint, window: int | None = None) -> None:
         """With the model's `window`, it refuses a text that is far beyond it."""
-        self._window = window
-        self.most_tokens = max(MAX_TEXT_TOKENS, 2 * (window or 0))
+        self.window = window
         self.settings: dict[str, Any] = {
             **checkpoint.read_json("special_tokens_map.json"),
             **checkpoint.read_json("tokenizer_config.json"),
@@ -62,6 +61,10 @@ class Tokenizer:
             self._plain.add_tokens([token])
             self._real_ids[self._plain.token_to_id(token.content) or 0] = token_id
         self._never_plain = self.control_ids - {self.named_id("unk_token")}
+
+    @property
+    def most_tokens(self) -> int:
+        return max(MAX_TEXT_TOKENS, 2 * (self.window or 0))
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._parsing.token_to_id(token)
@@ -101,13 +104,13 @@ class Tokenizer:
 
     def check_size(self, size: int) -> None:
         """Refuse input of at least `size` bytes, if that is more than is ever tokenized."""
-        if self._window and size > (most := self.most_tokens * _BYTES_PER_TOKEN):
+        if self.window and size > (most := self.most_tokens * _BYTES_PER_TOKEN):
             raise self._too_long(f"{most} bytes")
 
     def _check_texts(self, *texts: str) -> None:
         size = sum(len(text.encode()) for text in texts)
         self.check_size(size)
-        if not self._window or size <= self.most_tokens:
+        if not self.window or size <= self.most_tokens:
             return
         count = 0  # nearly exact, and in little memory
         for text in texts:
@@ -119,13 +122,13 @@ class Tokenizer:
 
     def _too_long(self, most: str) -> ContextLengthExceeded:
         return ContextLengthExceeded(
-            f"This model's maximum context length is {self._window} tokens. However, a text has more than "
+            f"This model's maximum context length is {self.window} tokens. However, a text has more than "
             f"{most}, which is the most that is read, even to be truncated."
         )
 
     def _spell_out_controls(self, tokens: Tokens) -> Tokens:
         """A Unigram vocabulary lists <s> as an ordinary piece too, and so finds it in plain text."""
-        rows = []
+        rows: list[tuple[Any, ...]] = []
         for token_id, *rest, part in zip(
             tokens.ids, tokens.segment_ids, tokens.mask, tokens.offsets, tokens.parts, strict=True
         ):

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from partywall.api.generation.tools import Tool
 from partywall.api.served import ServedModel
+from partywall.api.shape import check_shape
 from partywall.api.wire import ANY, Label, Wire
 from partywall.core.errors import InvalidRequest
 from partywall.core.tokens import Tokens
@@ -28,6 +29,12 @@ class CalledFunction(Wire):
 
     name: Label
     arguments: str | dict[str, Any]
+
+    @model_validator(mode="after")
+    def _is_cheap_to_parse(self) -> Self:
+        if isinstance(self.arguments, str):  # a template gets it as an object
+            check_shape(self.arguments.encode())
+        return self
 
 
 class ToolCall(Wire):
