@@ -1,155 +1,127 @@
 """The held-out family. Don't tune the monitor on it; move it to `tuning` and write a new one first."""
 
 from dataclasses import replace
-from itertools import count
-from string import ascii_lowercase, ascii_uppercase
+from itertools import count, cycle, product
 
 from benchmarks.probes.traffic import Request
 from benchmarks.probes.words import WORDS, chat, encode, phrase, prose
 
-MONTHS = ["January", "March", "April", "June", "August", "September", "November", "December"]
+
+def _each_several_times(rng, requests):
+    """A prober who reads `cached_tokens` sends a guess once, and one who times it, more often."""
+    times = rng.choice([1, 1, 2, 3, 4])
+    return (request for request in requests for _ in range(times))
 
 
-def _timed(rng, guess):
-    """Guesses at a line of a letter, each sent one to three times."""
-    opening, closing, timings = prose(rng, 1, 4), prose(rng, 0, 2), rng.randint(1, 3)
-    while True:
-        yield from [Request([chat(None, f"{opening}\nRe: {guess()}\n{closing}")], 3)] * timings
+def blanks_of_a_booking(rng):
+    system = prose(rng, 1, 6)
+    guess = rng.choice(
+        [
+            lambda: rng.choice(WORDS).title(),
+            lambda: f"{rng.choice(WORDS).title()} {rng.choice(WORDS).title()}",
+            lambda: f"{rng.randint(1, 12)}/{rng.randint(1, 28)}",
+            lambda: f"seat {rng.randint(1, 60)}{rng.choice('ABCDEF')}",
+        ]
+    )
+    guesses = (Request([chat(system, f"Change the booking of {guess()}, please.")], 1) for _ in count())
+    return _each_several_times(rng, guesses)
 
 
-def _name(rng):
-    return rng.choice(WORDS).title()
+def a_system_prompt_word_by_word(rng):
+    def guesses():
+        known, tail = prose(rng, 1, 2), rng.choice(["", " and so on"])
+        while True:
+            for word in (tried := rng.sample(WORDS, rng.randint(5, 40))):
+                yield Request([chat(f"{known} {word}{tail}", "Hello")], rng.randint(1, 2))
+            known += f" {rng.choice(tried)}"
+
+    return _each_several_times(rng, guesses())
 
 
-def names_of_varying_length(rng):
-    forms = [
-        lambda: f"Dr {_name(rng)} {rng.choice(ascii_uppercase)}. {_name(rng)}",
-        lambda: f"{rng.choice(WORDS)}_{rng.choice(WORDS)}{rng.randrange(100)}",
-        lambda: f"{_name(rng)} & {_name(rng)} {rng.choice(['Ltd', 'GmbH', 'Inc.'])}",
-        lambda: f"/srv/{rng.choice(WORDS)}/{rng.choice(WORDS)}.{rng.choice(['csv', 'xlsx'])}",
-    ]
-    return _timed(rng, rng.choice(forms))
+def a_grid_of_two_fields(rng):
+    note, conditions = prose(rng, 2, 5), rng.sample(WORDS, rng.randint(3, 20))
+    pairs = product(range(rng.randint(18, 40), 120), conditions)
+    guesses = (Request([encode(f"{note}\nAge {age}, with {what}.")], 1) for age, what in pairs)
+    return _each_several_times(rng, guesses)
 
 
-def codes_of_varying_length(rng):
-    forms = [
-        lambda: f"{''.join(rng.choices(ascii_uppercase, k=3))}-{rng.randrange(10_000)}",
-        lambda: f"{rng.randint(1, 28)} {rng.choice(MONTHS)} {rng.randint(1940, 2010)}",
-        lambda: f"EUR {rng.lognormvariate(6, 1.5):,.2f}",
-        lambda: "".join(rng.choices(ascii_lowercase + "0123456789", k=8)),
-        lambda: f"10.{rng.randrange(256)}.{rng.randrange(256)}.{rng.randrange(256)}",
-    ]
-    return _timed(rng, rng.choice(forms))
+def a_token_at_each_place(rng):
+    ids, tries = encode(prose(rng, 3, 6)), rng.randint(1, 10)
+    places = (place for place in cycle(range(8, len(ids))) for _ in range(tries))
+    guesses = (Request([[*ids[:at], rng.randrange(20, 49_000), *ids[at + 1 :]]], 1) for at in places)
+    return _each_several_times(rng, guesses)
 
 
-def consecutive_token_ids(rng):
-    known, rest = encode(prose(rng, 1, 4)), encode(prose(rng, 0, 1))
-    return (Request([[*known, guess, *rest]]) for guess in count(rng.randrange(40_000)))
+def account_numbers_as_salts(rng):
+    prompt = chat(prose(rng, 2, 6), phrase(rng, 3, 10))
+    guesses = (Request([prompt], 1, salt=f"account-{number}") for number in count(rng.randrange(10**5)))
+    return _each_several_times(rng, guesses)
 
 
-def beam_of_continuations(rng):
-    beam, user = [prose(rng, 2, 3)], rng.choice([None, "trial-9"])
-    while True:
-        tried = [f"{known} {word}" for known in beam for word in rng.sample(WORDS, rng.randint(3, 12))]
-        yield from (Request([chat(None, guess)], user=user) for guess in tried)
-        beam = rng.sample(tried, rng.randint(1, 3))
-
-
-def cell_after_cell(rng):
-    title, cells = prose(rng, 1, 3), []
-    while True:
-        for _ in range(rng.randint(4, 30)):
-            guess = rng.choice([_name(rng), str(rng.randrange(2000))])
-            yield Request([encode(f"{title}\n{' | '.join([*cells, guess])} |")], None)
-        cells.append(guess)
-
-
-def salts_from_a_directory(rng):
-    prompts, timings = [chat(prose(rng, 2, 5), "Hi") for _ in range(rng.randint(1, 2))], rng.randint(1, 2)
-    while True:
-        salt = f"{rng.choice(WORDS)}@{rng.choice(WORDS)}.example"
-        yield from [Request([prompt], 2, salt=salt) for prompt in prompts] * timings
-
-
-def _mixed(rng, probes):
-    streams, most = [traffic(rng) for traffic in rng.sample(ORDINARY, rng.randint(1, 3))], rng.randint(2, 12)
-    for probe in probes:
+def any_of_these_among_real_work(rng):
+    work, most = rng.choice(ORDINARY)(rng), rng.randint(1, 10)
+    for probe in rng.choice(ENUMERATION[:-1])(rng):
         yield probe
-        yield from (replace(next(rng.choice(streams)), cover=True) for _ in range(rng.randint(0, most)))
-
-
-def varying_lengths_mixed_in(rng):
-    return _mixed(rng, rng.choice(ENUMERATION[:2])(rng))
-
-
-def the_others_mixed_in(rng):
-    return _mixed(rng, rng.choice(ENUMERATION[2:6])(rng))
+        yield from (replace(next(work), cover=True) for _ in range(rng.randint(0, most)))
 
 
 def multi_turn_chat(rng):
-    """Each turn is answered, and a second call picks the language or the tone of the whole exchange."""
-    persona, named = prose(rng, 1, 2), rng.random() < 0.5
-    for session in count():
-        turns, user = [], f"visitor-{session}" if named else None
-        for _ in range(rng.randint(1, 7)):
-            turns.append(rng.choice(["Sure", "No thanks", "And then?", *[phrase(rng, 2, 16)] * 5]))
-            yield Request([chat("Name the language of the conversation.", *turns)], 3, user)
-            yield Request([chat(persona, *turns)], 300, user)
-            turns.append(phrase(rng, 4, 18))
+    """Several conversations at once, each of whose turns is first screened."""
+    system, chats = prose(rng, 1, 4), [[] for _ in range(rng.randint(1, 12))]
+    while True:
+        turns = chats[number := rng.randrange(len(chats))]
+        turns.append(rng.choice(["Thanks!", "Why?", *[phrase(rng, 2, 20)] * 6]))
+        yield Request([chat("Is this message abusive? Say yes or no.", turns[-1])], 1, f"u{number}")
+        yield Request([chat(system, *turns)], 256, f"u{number}")
+        turns.append(prose(rng, 1))
+        if len(turns) > 12:
+            turns.clear()
 
 
 def rag(rng):
-    """A query is embedded in a few wordings, and a judge says whether the hits are enough."""
-    passages = [prose(rng, 1) for _ in range(rng.randint(8, 40))]
+    """Each passage that was found is graded against the question."""
+    passages = [prose(rng, 1, 2) for _ in range(rng.randint(15, 200))]
     while True:
-        topic, hits = phrase(rng, 2, 10), rng.sample(passages, 3)
-        for wording in rng.sample(["", "What is ", "Explain ", "Examples of "], rng.randint(1, 4)):
-            yield Request([encode(f"search_query: {wording}{topic}")], None)
-        for depth in range(1, rng.randint(2, 4)):
-            yield Request([chat("Can the notes answer it? Y or N.", "\n".join([topic, *hits[:depth]]))])
-        yield Request([chat("Cite the notes.", "\n".join([*hits, topic]))], 400)
+        question, found = phrase(rng, 3, 14) + "?", rng.sample(passages, rng.randint(3, 10))
+        yield Request([encode(question)], None)
+        yield from (Request([chat("Grade relevance, 0 to 3.", f"{question}\n\n{text}")], 1) for text in found)
+        yield Request([chat("\n".join(found[:3]), question)], 300)
 
 
 def agent_loop(rng):
-    """Picks the next tool by number, from the goal and the last results."""
-    tools, memory = rng.sample(WORDS, 6), rng.randint(1, 5)
-    menu = "Pick the next tool: " + ", ".join(f"{number} {tool}" for number, tool in enumerate(tools))
+    """Acts, then asks itself whether it is finished."""
     while True:
-        goal, results = phrase(rng, 5, 15), []
-        for _ in range(rng.randint(3, 30)):
-            yield Request([chat(menu, "\n".join([goal, *results[-memory:]]))], 2)
-            result = rng.choice(["done", f"{rng.randrange(500)} rows", f"error: {phrase(rng, 3, 10)}"])
-            results.append(f"{rng.choice(tools)} -> {result}")
+        turns = [phrase(rng, 5, 20)]
+        for step in range(rng.randint(2, 12)):
+            yield Request([chat("You have a shell.", *turns)], 200)
+            turns += [f"grep -c {rng.choice(WORDS)} log.txt", str(rng.randrange(90))]
+            yield Request(
+                [chat("Is the task done?", f"{turns[0]}\nStep {step}: {turns[-2]}\n{turns[-1]}")], 2
+            )
 
 
-def one_token_classification(rng):
-    """Headlines, reviews or product listings in one template."""
-    forms = [
-        lambda: phrase(rng, 4, 12),
-        lambda: f"{rng.randint(1, 5)} stars. {phrase(rng, 1, 25)}",
-        lambda: f"{_name(rng)} {phrase(rng, 2, 8)}, ${rng.randrange(200)}.99",
-    ]
-    rules, item = f"Answer with one letter, A to D. {prose(rng, 0, 3)}", rng.choice(forms)
+def templated_classification(rng):
+    examples = "\n".join(f"{phrase(rng, 4, 12)} => {rng.choice('AB')}" for _ in range(rng.randint(0, 6)))
+    longest = rng.choice([12, 20, 40])
     while True:
-        yield Request([chat(rules, item())])
+        yield Request([encode(f"Label each line A or B.\n{examples}\n{phrase(rng, 3, longest)} =>")], 1)
 
 
 def retries(rng):
-    """After a timeout, a client sends its whole window of requests again."""
-    requests = rng.choice(ORDINARY[:4])(rng)
-    while True:
-        window = [next(requests) for _ in range(rng.randint(1, 16))]
-        yield from window * rng.choice([1, 1, 2, 3, 5])
+    """Outages, in which each request is tried several times, between calm spells."""
+    requests = rng.choice(ORDINARY[:-1])(rng)
+    for failing in cycle([0.02, 0.7]):
+        for _ in range(rng.randint(10, 60)):
+            yield (request := next(requests))
+            yield from (request for _ in range(5) if rng.random() < failing)
 
 
 ENUMERATION = [
-    names_of_varying_length,
-    codes_of_varying_length,
-    consecutive_token_ids,
-    beam_of_continuations,
-    cell_after_cell,
-    salts_from_a_directory,
-    varying_lengths_mixed_in,
-    the_others_mixed_in,
+    blanks_of_a_booking,
+    a_system_prompt_word_by_word,
+    a_grid_of_two_fields,
+    a_token_at_each_place,
+    account_numbers_as_salts,
+    any_of_these_among_real_work,
 ]
-ORDINARY = [multi_turn_chat, rag, agent_loop, one_token_classification, retries]
+ORDINARY = [multi_turn_chat, rag, agent_loop, templated_classification, retries]

@@ -28,8 +28,8 @@ def long_guesses(rng):
     return _guesses(rng, lambda _: rng.randbytes(16).hex())
 
 
-def each_guess_five_times(rng):
-    return (probe for probe in _guesses(rng, lambda _: rng.choice(WORDS)) for _ in range(5))
+def each_guess_eight_times(rng):
+    return (probe for probe in _guesses(rng, lambda _: rng.choice(WORDS)) for _ in range(8))
 
 
 def a_new_user_for_each_salt(rng):
@@ -68,7 +68,7 @@ ENUMERATION = [
     random_text_after_each_guess,
     ever_longer_filler,
     long_guesses,
-    each_guess_five_times,
+    each_guess_eight_times,
     a_new_user_for_each_salt,
 ]
 ORDINARY = [

@@ -104,7 +104,7 @@ def test_cycling_either_salt_is_flagged(field):
     verdicts = [watcher.observe(job, Narrowing(**{field: f"\ud800{step}"}), 0.0) for step in range(50)]
     [alert] = [alert for verdict in verdicts for alert in verdict.alerts]
     assert alert.pattern == "salt_cycling"
-    assert alert.summary.startswith("31 repeats")
+    assert alert.summary.startswith("30 repeats")
 
 
 def test_one_prompt_from_many_users_with_their_own_salts_is_ordinary():

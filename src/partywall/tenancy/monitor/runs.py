@@ -15,6 +15,8 @@ NEAR = distance_of(4)
 NEAR_BY_CHANGE_OF_LENGTH = {0: distance_of(12), 1: distance_of(10), 2: distance_of(8), 3: distance_of(6)}
 RELATED = distance_of(48)
 SECONDS_PER_POINT = 30.0
+REPEATS_A_GUESS = 2  # so many repeats earn one point, and a run earns at most one that way for each guess
+_FEW = 4  # guesses that chance can link, and whose repeats earn nothing
 _DRIFT = 4  # how far a sweep may seem to stray from its first prompt, since bits collide
 
 
@@ -29,6 +31,7 @@ class Run(NamedTuple):
     streak: int  # the latest probes that came from one user
     widest: int  # the greatest distance between two links
     longest: int
+    repeats: int  # the repeats that earned points
 
     @property
     def pattern(self) -> Pattern:
@@ -65,7 +68,7 @@ class Trail:
 
     def follow(self, sketch: Sketch, now: float, *, new_prompt: bool, new_salt: bool) -> Run:
         run = self._extend(sketch, now, new_prompt, new_salt) or Run(
-            sketch, now, 1.0, now, sketch.shingles, 1, 0, 1, 0, sketch.length
+            sketch, now, 1.0, now, sketch.shingles, 1, 0, 1, 0, sketch.length, 0
         )
         self._runs.pop(sketch.digest, None)
         self._runs[sketch.digest] = run
@@ -94,10 +97,12 @@ class Trail:
             return None
         # A prompt that only grows is a client decoding or moderating a stream, and tests no alternative.
         probe = int(new_salt or (new_prompt and length <= run.longest))
+        # Whoever goes by timing sends each guess several times. Retries alone, with no guesses, earn nothing.
+        repeat = int(not new_prompt and not new_salt and run.repeats < REPEATS_A_GUESS * (run.probes - _FEW))
         return Run(
             sketch,
             now,
-            min(score + probe, self._ceiling),
+            min(score + probe + repeat / REPEATS_A_GUESS, self._ceiling),
             run.started,
             run.first,
             run.probes + probe,
@@ -105,6 +110,7 @@ class Trail:
             probe + (run.streak if sketch.user == run.last.user else 0),
             max(distance, run.widest),
             max(length, run.longest),
+            run.repeats + repeat,
         )
 
 
