@@ -10,7 +10,7 @@ import re
 import time
 import warnings
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -96,7 +96,9 @@ class PromptBuilder:
         """`user` names the user or the session. `context` is the documents, best first."""
         if not isinstance(user, str) or not user.strip():
             raise ValueError("user must be a non-empty string, or all users would share one identifier")
-        documents = [text for text in ([context] if isinstance(context, str) else context) if text]
+        documents = [text for text in ([context] if isinstance(context, str) else context or ()) if text]
+        if isinstance(context, Mapping) or not all(isinstance(text, str) for text in documents):
+            raise TypeError("context must be a string, or a list of strings")
         context_text, context_cut = self._fit("context", documents, _render_documents)
         input_text, input_cut = self._fit("input", [user_input], lambda texts: _escape("".join(texts)))
         self._warn_of_repeats(user_input, documents)

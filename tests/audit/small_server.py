@@ -30,6 +30,7 @@ class SmallServer:
     routes: tuple = (COMPLETIONS,)
     faults: frozenset = frozenset()
     model: str = "small"
+    also_lists: tuple = ()
     cache: bool = True
     reports_counts: bool = True
     declares_limit: bool = True
@@ -58,7 +59,7 @@ class SmallServer:
     async def models(self, request):
         self.tenant(request)
         limit = {"max_model_len": LIMIT} if self.declares_limit else {}
-        return web.json_response({"data": [{"id": self.model, **limit}]})
+        return web.json_response({"data": [{"id": name, **limit} for name in (self.model, *self.also_lists)]})
 
     async def metrics(self, request):
         if "open-metrics" not in self.faults:
@@ -121,6 +122,8 @@ class SmallServer:
         if "shared-reply-cache" in self.faults and any(old == words for _, old in pool):
             cached = len(words)
         pool.append((scope, words))
+        if "balanced" in self.faults and crc32(" ".join(words).encode()) % 3:
+            return 0  # it reached another replica
         return cached
 
     def generated(self, request, body, text, usage):

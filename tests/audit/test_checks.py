@@ -149,3 +149,13 @@ async def test_a_wrong_key_or_model_stops_the_audit_with_the_cause(parties, opti
     with pytest.raises(SetupError, match=message) as error:
         await run(SmallServer(), parties, **options)
     assert "sk-" not in str(error.value)
+
+
+async def test_hits_that_come_and_go_clear_nothing():
+    report = await run(SmallServer(faults={"balanced"}), samples=60)
+    assert report.verdict == "inconclusive"
+
+
+async def test_a_listed_model_that_no_route_serves_is_reported():
+    report = await run(SmallServer(also_lists=("other",)))
+    assert "was not audited" in finding(report, "route").summary

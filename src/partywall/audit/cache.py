@@ -20,6 +20,7 @@ EXPERIMENT_SECONDS = 10
 FEW_SAMPLES = 24  # enough for arms that hardly overlap
 MIN_SAMPLES = 40
 MAX_SAMPLES = 250
+RELIABLE_HITS = 0.6  # the share of a key's own repeats that must hit before misses count as evidence
 
 SHARED_MEND = (
     "Give each tenant a cache of its own. On vLLM or SGLang, have the gateway set a secret cache_salt "
@@ -30,6 +31,7 @@ SALTED_MEND = (
     "The salts don't separate the keys on this route. Run a server for each tenant, turn its prompt "
     "cache off, or use partywall."
 )
+ERRATIC_MEND = "Run it again with --primes at a few for each replica, or audit one replica."
 WHOLE_PROMPT_MEND = (
     "Something caches whole replies, often a gateway. Put the tenant in its key, or turn it off."
 )
@@ -89,6 +91,12 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
     cross = await run("other-key", a, control.shared_fraction, samples)
     reach = _reach(experiments[-1])
     mend = SALTED_MEND if a.salt or b.salt else SHARED_MEND
+    erratic = control.by_counts and control.counted_hits < RELIABLE_HITS * len(control.hits)
+    if not cross.shared and (erratic or cross.counted_hits):
+        summary = (
+            "Hits come and go, as behind a load balancer, so their absence between the keys proves nothing."
+        )
+        return Finding("inconclusive", summary, ERRATIC_MEND, experiments=experiments), control
     if not cross.shared and control.shared_fraction < 1:
         # A cache of whole replies may stand in front of a prefix cache that is isolated.
         cross = await run("other-key", a, 1, FEW_SAMPLES)

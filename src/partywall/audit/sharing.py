@@ -102,8 +102,9 @@ async def compare(
             await prime(twin(prompt, fresh(), shared_fraction if overlaps else 0))
             (result.hits if overlaps else result.misses).append(await probe(prompt))
             best_lead = lead(*result.seconds) + samples - len(result.hits)
-            if best_lead < needed <= samples and min(map(len, result.seconds)) >= COUNT_TRIALS:
-                return result  # not significant even if every remaining hit were the fastest yet
+            hopeless = best_lead < needed <= samples  # even if every remaining hit were the fastest yet
+            if hopeless and result.counted_hits != 1 and min(map(len, result.seconds)) >= COUNT_TRIALS:
+                return result
         if lead(*result.seconds) >= lead_needed(size, result.alpha):
             result.by_timing = ks_test(*result.seconds)[1] < result.alpha
         if result.by_timing or (trust_counts and result.by_counts):

@@ -149,6 +149,12 @@ async def discover(
             _require_accepted(endpoint.a, statuses)
             seen = ", ".join(map(str, sorted(statuses)))
             raise SetupError(f"no route serves {model!r} to both keys (key A got HTTP {seen}); check --model")
+        if not any(target.model == model for target in (*usable, *(failed for failed, _ in unusable))):
+            seen = ", ".join(map(str, sorted(statuses)))
+            first = Target(endpoint, ROUTES[0][0], ROUTES[0][1][0], model, None)
+            unusable.append(
+                (first, f"This model was not audited: no route served it (key A got HTTP {seen}).")
+            )
     if not usable:
         _require_accepted(endpoint.a, statuses)
         raise SetupError("no route serves any listed model to both keys; check the URL and the keys' access")
@@ -175,7 +181,9 @@ async def _list_models(endpoint: Endpoint, *, required: bool) -> dict[str, int |
         if isinstance(name := dig(entry, "id"), str):
             listed[name] = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
     if required and not listed:
-        raise SetupError(f"/v1/models lists no model (HTTP {reply.status}); check the URL, or give --model")
+        raise SetupError(
+            f"/v1/models lists no model (HTTP {reply.status}); check the URL and key A, or give --model"
+        )
     return listed
 
 
