@@ -32,7 +32,8 @@ class Upkeep:
         self.prefixes: dict[ServedModel, list[SharedPrefix]] = {}
 
     async def start(self) -> None:
-        await self._tell_tenants()
+        await self._tenancy.directory.refresh()  # a tenant may have been erased while the models loaded
+        await self._on_change()
         await self._share_prefixes()
 
     async def run(self) -> None:

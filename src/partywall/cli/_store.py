@@ -22,8 +22,11 @@ ConfigFile = Annotated[
 @contextmanager
 def open_store(data_dir: Path | None, config_file: Path | None) -> Iterator["Store"]:
     from partywall.config.loading import load_config
+    from partywall.tenancy.database import FILE_NAME
     from partywall.tenancy.store import Store
 
     config = load_config(config_file, {"data_dir": data_dir})
+    if not config.database_url and not (config.data_dir / FILE_NAME).exists():
+        typer.echo(f"note: making a new store in {config.data_dir}; --data-dir names another", err=True)
     with closing(Store.open(config.data_dir, config.database_url)) as store:
         yield store

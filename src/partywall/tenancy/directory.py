@@ -98,13 +98,19 @@ class Directory:
             await asyncio.sleep(MIN_POLL_INTERVAL)
             await _wait(self._hurry, POLL_INTERVAL)
             self._hurry.clear()
-            this_poll, self._next_poll, changes = self._next_poll, asyncio.Event(), None
-            with self._health.attempt("read"):
-                changes = await self._store.in_thread(self._store.changes_since, self._revision)
-            if changes:
-                self._apply(changes)
+            this_poll, self._next_poll = self._next_poll, asyncio.Event()
+            if await self.refresh():
                 await on_change()
             this_poll.set()
+
+    async def refresh(self) -> bool:
+        """Read the store once. True if anything changed."""
+        changes = None
+        with self._health.attempt("read"):
+            changes = await self._store.in_thread(self._store.changes_since, self._revision)
+        if changes:
+            self._apply(changes)
+        return bool(changes)
 
     async def catch_up(self) -> None:
         """Wait, for a second at most, to learn of every change made before this call."""

@@ -116,6 +116,8 @@ def _receipt(
                 )
             else:
                 erased.append(f"{server}, model {model}: zeroed {what}; {tokens} tokens were its own")
+    if not models and not any(reports.values()):
+        entries.append("any shared prefix for this tenant; the file was not read, so run this with --config")
     if not reports:
         unreachable.append(
             "anything that an upstream still caches; no server was running, so nothing was zeroed"
