@@ -1,9 +1,9 @@
 """Weighted fair service: whoever has been served least goes next."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-PartyT = TypeVar("PartyT", bound=Hashable)
+PartyT = TypeVar("PartyT")
 
 
 class FairShare(Generic[PartyT]):

@@ -72,12 +72,12 @@ class Decoder:
         self._team.run((self._layers, placement.rows), (self._head, len(picks)))
 
         logits = self._logits.values[: len(picks)]
-        finite_x, finite_logits = (np.isfinite(rows).all(axis=1).tolist() for rows in (x, logits))
         results: list[NDArray[np.float32] | None] = []
         row = pick = 0
         for chunk in chunks:
             rows, wanted = slice(row, row + len(chunk.ids)), slice(pick, pick + chunk.logits)
-            results.append(logits[wanted] if all(finite_x[rows]) and all(finite_logits[wanted]) else None)
+            finite = np.isfinite(x[rows]).all() and np.isfinite(logits[wanted]).all()
+            results.append(logits[wanted] if finite else None)
             row, pick = rows.stop, wanted.stop
         return results
 

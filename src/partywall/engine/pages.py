@@ -207,7 +207,7 @@ class PagePool:
         usable = (len(claim.prompt) - 1) // self.page_size if claim.reuse else 0
         if claim.keyed_for is not self._shared:
             self._make_keys(claim, usable)
-        hits = []
+        hits: list[Page] = []
         for position, key in enumerate(claim.keys[:usable]):
             is_shared = position < claim.shared
             if key not in self.index:

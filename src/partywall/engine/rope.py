@@ -36,11 +36,12 @@ def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> ND
             slowed, gain = _yarn_ramp(rope, head_dim), _yarn_gain(rope)
         frequencies = frequencies / rope["factor"] * slowed + frequencies * (1 - slowed)
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32))
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(gain)
+    table: NDArray[np.float32] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+    return table * np.float32(gain)
 
 
 def _ramp(values: NDArray[Any], low: float, high: float) -> NDArray[Any]:
-    return np.clip((values - low) / ((high - low) or 0.001), 0, 1)
+    return ((values - low) / ((high - low) or 0.001)).clip(0, 1)
 
 
 def _yarn_ramp(rope: Mapping[str, Any], head_dim: int) -> NDArray[Any]:
