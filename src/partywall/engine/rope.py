@@ -41,7 +41,7 @@ def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> ND
 
 
 def _ramp(values: NDArray[Any], low: float, high: float) -> NDArray[Any]:
-    return ((values - low) / ((high - low) or 0.001)).clip(0, 1)
+    return np.asarray((values - low) / ((high - low) or 0.001)).clip(0, 1)
 
 
 def _yarn_ramp(rope: Mapping[str, Any], head_dim: int) -> NDArray[Any]:
