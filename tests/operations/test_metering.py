@@ -80,7 +80,7 @@ def test_each_outcome_is_recorded_as_the_client_saw_it(server, relay):
     stream.close()
     server.usage("billed", 4)
     relay.release()
-    relay.engine.faults.add("error event")
+    relay.engine.faults.add("stops short")
     assert server.ask("billed", prompt=prompt).status_code == 502
 
     records = server.usage("billed", 5)
@@ -89,7 +89,7 @@ def test_each_outcome_is_recorded_as_the_client_saw_it(server, relay):
         ("chat", 40, 8, "completed"),
         ("relay", 0, 0, "aborted"),  # it never left the queue
         ("relay", 40, 1, "aborted"),
-        ("relay", 40, 1, "failed"),
+        ("relay", 40, 2, "failed"),
     ]
     for record, reply in zip(records, replies, strict=False):
         assert record["request_id"] == reply.headers["x-request-id"]
