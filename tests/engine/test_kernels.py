@@ -58,7 +58,7 @@ def test_linear(teams, stored, count, inputs, outputs, then):
     def run(team, rows):
         program, out = Program(), rows_of(before[rows])
         linear(program, rows_of(x[rows]), matrix, out, then)
-        team.run((program, len(out.values)))
+        team.run(program, len(out.values))
         return out.values
 
     y, up = (x @ weight.astype(np.float64).T + bias for weight, bias in zip(weights, biases, strict=True))
@@ -85,7 +85,7 @@ def test_norms(teams, count, width):
     program, rows, out = Program(), rows_of(x), Rows.allocate(count, width)
     rms_norm(program, rows, weight, 1e-2, out)
     layer_norm(program, rows, weight, bias, 1e-2)
-    teams[1].run((program, count))
+    teams[1].run(program, count)
     np.testing.assert_allclose(
         out.values, x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-2) * weight, atol=1e-5
     )
@@ -121,7 +121,7 @@ def test_attention(teams, dtype, length, kv_heads, group, head_dim, window, chun
             source.values[:count] = qkv[start : start + count].reshape(count, -1)
             placement.clear()
             placement.add(start, count, pages)
-            team.run((program, count))
+            team.run(program, count)
             results.append(out.values[:count].copy())
         return np.concatenate(results)
 
@@ -146,7 +146,7 @@ def test_int16_pages_hide_no_value_that_is_not_finite(teams, bad, column):
     placement.add(0, 1, [0])
     write_kv(program, source, kv, 0, placement)
     attend(program, source, kv, 0, placement, out)
-    teams[0].run((program, 1))
+    teams[0].run(program, 1)
     assert not np.isfinite(out.values).all()
 
 

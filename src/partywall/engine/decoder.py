@@ -40,7 +40,6 @@ class Decoder:
         self._arena = Arena()
         self._placement = Placement(max_rows, max_rows * pages_for(max_len, PAGE_TOKENS))
         self._rotations = rotation_table(config.rope, config.head_dim, max_len)
-        self._picks = np.zeros(max_rows, np.int32)
 
         self._x = Rows.allocate(max_rows, config.hidden)  # the residual stream
         self._normed = Rows.allocate(max_rows, config.hidden)
@@ -50,11 +49,14 @@ class Decoder:
         self._logits = Rows.allocate(max_rows, config.vocab_size)
 
         self._embeddings = self._pack(*self._take("model.embed_tokens", config.vocab_size, config.hidden))
-        self._layers, self._head = Program(), Program()
+        # Once the last layer has its keys and values, only the rows whose logits are wanted go on.
+        self._body, self._tail = Program(), Program()
         for layer in range(len(config.windows)):
-            self._add_attention(layer)
-            self._add_mlp(layer)
-        self._add_head()
+            rest = self._tail if layer == len(config.windows) - 1 else self._body
+            self._add_keys_and_values(self._body, layer)
+            self._add_attention(rest, layer)
+            self._add_mlp(rest, layer)
+        self._add_head(self._tail)
         weights.finish("*.rotary_emb.inv_freq")
 
     def forward(self, chunks: Sequence[Chunk]) -> list[NDArray[np.float32] | None]:
@@ -65,24 +67,31 @@ class Decoder:
         for chunk in chunks:
             placement.add(chunk.start, len(chunk.ids), chunk.pages)
             picks += range(placement.rows - chunk.logits, placement.rows)
-        self._picks[: len(picks)] = picks
-        x = self._x.values[: placement.rows]
+        x, qkv = self._x.values[: placement.rows], self._qkv.values[: placement.rows]
         x[:] = self._embeddings.rows(np.array([token for chunk in chunks for token in chunk.ids]))
+        self._team.run(self._body, placement.rows)
+        finite_rows = np.isfinite(x).all(axis=1) & np.isfinite(qkv).all(axis=1)
 
-        self._team.run((self._layers, placement.rows), (self._head, len(picks)))
+        if len(picks) < placement.rows:
+            x[: len(picks)], qkv[: len(picks)] = x[picks], qkv[picks]
+            placement.clear()
+            for chunk in chunks:
+                placement.add(chunk.start + len(chunk.ids) - chunk.logits, chunk.logits, chunk.pages)
+        if picks:
+            self._team.run(self._tail, len(picks))
 
         logits = self._logits.values[: len(picks)]
         results: list[NDArray[np.float32] | None] = []
         row = pick = 0
         for chunk in chunks:
             rows, wanted = slice(row, row + len(chunk.ids)), slice(pick, pick + chunk.logits)
-            finite = np.isfinite(x[rows]).all() and np.isfinite(logits[wanted]).all()
+            finite = finite_rows[rows].all() and np.isfinite(logits[wanted]).all()
             results.append(logits[wanted] if finite else None)
             row, pick = rows.stop, wanted.stop
         return results
 
-    def _add_attention(self, layer: int) -> None:
-        config, program, qkv, name = self._config, self._layers, self._qkv, f"model.layers.{layer}"
+    def _add_keys_and_values(self, program: Program, layer: int) -> None:
+        config, qkv, name = self._config, self._qkv, f"model.layers.{layer}"
         heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
         weights, biases = zip(
             *(
@@ -92,9 +101,6 @@ class Decoder:
                 for part, count in heads.items()
             ),
             strict=True,
-        )
-        output = self._take(
-            f"{name}.self_attn.o_proj", config.hidden, self._attended.width, config.output_bias
         )
 
         self._add_norm(program, f"{name}.input_layernorm")
@@ -106,11 +112,15 @@ class Decoder:
             norm_heads(program, qkv, np.repeat(norms, [heads["q"], heads["k"]], axis=0), config.norm_epsilon)
         rotate(program, qkv, heads["q"] + heads["k"], self._rotations, self._placement.positions)
         write_kv(program, qkv, self._kv, layer, self._placement)
-        attend(program, qkv, self._kv, layer, self._placement, self._attended, config.windows[layer])
+
+    def _add_attention(self, program: Program, layer: int) -> None:
+        config, name = self._config, f"model.layers.{layer}.self_attn.o_proj"
+        output = self._take(name, config.hidden, self._attended.width, config.output_bias)
+        attend(program, self._qkv, self._kv, layer, self._placement, self._attended, config.windows[layer])
         linear(program, self._attended, self._pack(*output), self._x, Then.ADD)
 
-    def _add_mlp(self, layer: int) -> None:
-        config, program, name = self._config, self._layers, f"model.layers.{layer}"
+    def _add_mlp(self, program: Program, layer: int) -> None:
+        config, name = self._config, f"model.layers.{layer}"
         gate = self._take(f"{name}.mlp.gate_proj", config.intermediate, config.hidden, config.mlp_bias)
         up = self._take(f"{name}.mlp.up_proj", config.intermediate, config.hidden, config.mlp_bias)
         down = self._take(f"{name}.mlp.down_proj", config.hidden, config.intermediate, config.mlp_bias)
@@ -119,17 +129,17 @@ class Decoder:
         linear(program, self._normed, self._pack(*map(interleave, gate, up)), self._gated, Then.SWIGLU)
         linear(program, self._gated, self._pack(*down), self._x, Then.ADD)
 
-    def _add_head(self) -> None:
+    def _add_head(self, program: Program) -> None:
         config, output = self._config, self._embeddings
         # Like Transformers, trust an output layer that is stored over a config that calls it tied.
         if "lm_head.weight" in self._weights or not config.tied_embeddings:
             output = self._pack(*self._take("lm_head", config.vocab_size, config.hidden))
-        self._add_norm(self._head, "model.norm", self._picks)
-        linear(self._head, self._normed, output, self._logits)
+        self._add_norm(program, "model.norm")
+        linear(program, self._normed, output, self._logits)
 
-    def _add_norm(self, program: Program, name: str, picks: NDArray[np.int32] | None = None) -> None:
+    def _add_norm(self, program: Program, name: str) -> None:
         weight = self._weights.take(f"{name}.weight", self._config.hidden)
-        rms_norm(program, self._x, weight, self._config.norm_epsilon, self._normed, picks)
+        rms_norm(program, self._x, weight, self._config.norm_epsilon, self._normed)
 
     def _take(
         self, name: str, outputs: int, inputs: int, bias: bool = False

@@ -8,13 +8,15 @@ from partywall.engine.kernels.host import PANEL, TILE_ROWS
 from partywall.engine.kernels.matrix import INT8_GROUP, Matrix
 from partywall.engine.kernels.memory import Rows
 from partywall.engine.kernels.program import Program
-from partywall.engine.kernels.tile import tile_product
+from partywall.engine.kernels.tile import row_product, tile_product
 from partywall.engine.kernels.vector import fma, load, splat, store
 
 _ROW_BLOCK = 22 * TILE_ROWS  # rows that stay in the L2 cache while the panels pass by
 _LOOK_AHEAD = 32  # inputs
 _HALF = PANEL // 2
+_ABREAST = -(-48 // PANEL)  # the panels that a lone row takes at once
 _product = tile_product(PANEL)
+_row_product = row_product(PANEL, _ABREAST)
 
 
 class Then(IntEnum):
@@ -47,6 +49,13 @@ def _linear(
         block_start, block_end = share(rows, block, blocks)
         tiles = -(-(block_end - block_start) // TILE_ROWS)
         start, end = share(panels * tiles, part, parts)
+        while rows == 1 and end - start >= _ABREAST:
+            b, panel_scales = at(weights, start * inputs * width), at(scales, start * groups * PANEL)
+            _lone_row(sums, x, b, width, inputs, panel_scales, groups)
+            for i in range(_ABREAST):
+                _finish(at(sums, i * PANEL), at(bias, (start + i) * PANEL), out, start + i, then)
+            start += _ABREAST
+
         for unit in range(start, end):
             panel, tile = divmod(unit, tiles)
             first, last = share(block_end - block_start, tile, tiles)
@@ -90,21 +99,33 @@ def _scaled_product(
     for k in range(0, inputs, INT8_GROUP):
         depth = min(INT8_GROUP, inputs - k)
         _clear(group_sums, height)
-        operands = (
-            group_sums,
-            PANEL,
-            at(a, k),
-            a_stride,
-            at(b, k * width),
-            width,
-            depth,
-            at(ahead, k * pace),
-            pace,
-        )
-        _product(height, operands)
-        scale = load(scales, k // INT8_GROUP * PANEL, PANEL)
-        for i in range(0, height * PANEL, PANEL):
-            store(sums, i, fma(load(group_sums, i, PANEL), scale, load(sums, i, PANEL)))
+        left, right = at(a, k), at(b, k * width)
+        _product(height, (group_sums, PANEL, left, a_stride, right, width, depth, at(ahead, k * pace), pace))
+        _add_scaled(sums, group_sums, height, at(scales, k // INT8_GROUP * PANEL), 0)
+
+
+@routine
+def _lone_row(
+    sums: Pointer, a: Pointer, b: Pointer, width: int, inputs: int, scales: Pointer, groups: int
+) -> None:
+    """One row's sums in _ABREAST panels."""
+    _clear(sums, _ABREAST)
+    if not groups:
+        _row_product(sums, a, b, inputs * width, width, inputs, _LOOK_AHEAD)
+        return
+    group_sums = at(sums, TILE_ROWS * PANEL)
+    for k in range(0, inputs, INT8_GROUP):
+        depth = min(INT8_GROUP, inputs - k)
+        _clear(group_sums, _ABREAST)
+        _row_product(group_sums, at(a, k), at(b, k * width), inputs * width, width, depth, _LOOK_AHEAD)
+        _add_scaled(sums, group_sums, _ABREAST, at(scales, k // INT8_GROUP * PANEL), groups * PANEL)
+
+
+@routine
+def _add_scaled(sums: Pointer, group_sums: Pointer, height: int, scales: Pointer, stride: int) -> None:
+    for i in range(height):
+        scale = load(scales, i * stride, PANEL)
+        store(sums, i * PANEL, fma(load(group_sums, i * PANEL, PANEL), scale, load(sums, i * PANEL, PANEL)))
 
 
 @routine

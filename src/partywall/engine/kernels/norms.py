@@ -12,17 +12,8 @@ from partywall.engine.kernels.program import Program
 from partywall.engine.kernels.vector import fma, load, splat, store, total
 
 
-def rms_norm(
-    program: Program,
-    x: Rows,
-    weight: NDArray[Any],
-    epsilon: float,
-    out: Rows,
-    picks: NDArray[np.int32] | None = None,
-) -> None:
-    """Row i of `out` comes from row `picks[i]` of `x`, or from row i."""
-    picks = np.arange(len(x.padded), dtype=np.int32) if picks is None else picks
-    arrays = (padded_floats(weight), np.array([epsilon], np.float32), picks)
+def rms_norm(program: Program, x: Rows, weight: NDArray[Any], epsilon: float, out: Rows) -> None:
+    arrays = (padded_floats(weight), np.array([epsilon], np.float32))
     program.add(_rms_norm, x.padded, x.stride, out.padded, out.stride, x.width, *arrays)
 
 
@@ -48,11 +39,11 @@ def inverse_deviation(x: Pointer, width: int, mean: float, epsilon: float) -> An
 def _rms_norm(
     part: int, parts: int, rows: int, scratch: Pointer,
     x: Pointer, x_stride: int, out: Pointer, out_stride: int, width: int,
-    weight: Pointer, epsilon: Pointer, picks: Pointer,
+    weight: Pointer, epsilon: Pointer,
 ) -> None:  # fmt: skip
     first, end = share(rows, part, parts)
     for row in range(first, end):
-        source = at(x, picks[row] * x_stride)
+        source = at(x, row * x_stride)
         scale = inverse_deviation(source, width, 0.0, epsilon[0])
         for i in range(0, width, LANES):
             store(out, row * out_stride + i, load(source, i, LANES) * scale * load(weight, i, LANES))

@@ -55,9 +55,11 @@ class Program:
     def _plan(self, rows: int, threads: int) -> NDArray[np.int64]:
         # Few rows are bound by memory and want long runs; many are bound by arithmetic and want balance.
         most_parts = threads * min(1 + rows // _ROWS_WORTH_A_PART, _MOST_PARTS_A_THREAD)
-        self._calls[:, _ROWS] = rows
-        self._calls[:, _PARTS] = np.minimum(self._pieces * rows, most_parts)
-        return self._calls
+        calls = self._calls.copy()
+        calls[:, _ROWS] = rows
+        calls[:, _PARTS] = np.minimum(self._pieces * rows, most_parts)
+        calls[:, _END] = np.cumsum(calls[:, _PARTS])
+        return calls
 
 
 class Team:
@@ -72,11 +74,9 @@ class Team:
         for _ in range(threads - 1):
             threading.Thread(target=self._help, name="partywall-kernels", daemon=True).start()
 
-    def run(self, *programs: tuple[Program, int]) -> None:
-        """Run each program, in order, on its number of rows."""
-        calls = np.concatenate([program._plan(rows, self.threads) for program, rows in programs])
-        calls[:, _END] = np.cumsum(calls[:, _PARTS])
-        # Each run has its own counters, so a helper that comes late finds only a finished run.
+    def run(self, program: Program, rows: int) -> None:
+        calls = program._plan(rows, self.threads)
+        # Each run has its own calls and counters, so a helper that comes late finds only a finished run.
         counters = np.zeros(2 * _DONE, np.int64)
         for _ in range(self.threads - 1):
             self._invitations.put((calls, counters))

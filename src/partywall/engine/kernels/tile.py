@@ -49,6 +49,22 @@ def _add_outer_product(_: Any, tile: Any, column: Any, stride: Any, row: Any) ->
 
 
 @intrinsic
+def _add_multiples(_: Any, tile: Any, factor: Any, rows: Any, stride: Any) -> Any:
+    """tile[i] + factor[0] * rows[i * stride], for each i."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        width = tile.dtype.width
+        left = emit_splat(builder, builder.load(args[1]), width)
+        sums = []
+        for index, address in enumerate(_row_addresses(builder, args[2], args[3], len(tile))):
+            right = emit_load(builder, address, rows.dtype, width)
+            sums.append(emit_fma(builder, left, right, builder.extract_value(args[0], index)))
+        return context.make_tuple(builder, tile, sums)
+
+    return tile(tile, factor, rows, types.int64), emit
+
+
+@intrinsic
 def _lines(_: Any, pointer: Any, width: Any) -> Any:
     """How many cache lines `width` values take, as a constant."""
     size = 2 if pointer.dtype == types.uint32 else pointer.dtype.bitwidth // 8
@@ -99,5 +115,28 @@ def tile_product(width: int) -> Callable[..., None]:
             two(*operands)
         else:
             one(*operands)
+
+    return product
+
+
+def row_product(width: int, panels: int) -> Callable[..., None]:
+    """A routine for c[i, width] += a[depth] @ b[i, depth, width], over `panels` panels at once.
+
+    One row in one panel has so few sums that each product would wait for the last. The order of each sum,
+    and so its bits, are those of `tile_product`. It prefetches `lead` steps of k ahead.
+    """
+
+    @routine
+    def product(
+        c: Pointer, a: Pointer, b: Pointer, panel_stride: int, b_stride: int, depth: int, lead: int
+    ) -> None:
+        tile = _load_rows(c, width, panels, width)
+        lines, ahead = _lines(b, width), at(b, lead * b_stride)
+        for k in range(depth):
+            for panel in range(panels):
+                for line in range(lines):
+                    prefetch(at(ahead, panel * panel_stride + k * b_stride + line * (b_stride // lines)))
+            tile = _add_multiples(tile, at(a, k), at(b, k * b_stride), panel_stride)
+        _store_rows(c, width, tile)
 
     return product

@@ -99,7 +99,7 @@ class Encoder:
         self._placement.clear()
         for passage, span, own_pages in zip(passages, rows, pages, strict=True):
             self._placement.add(0, len(span), own_pages, passage.visible)
-        self._team.run((program, self._placement.rows))
+        self._team.run(program, self._placement.rows)
 
     def _add_keys_and_values(self, program: Program, name: str) -> None:
         parts = [f"{name}.attention.self.{part}" for part in ("query", "key", "value")]

@@ -89,7 +89,7 @@ class Head:
 
         def dense(rows: Floats) -> Floats:
             x.values[: len(rows)] = rows
-            self._team.run((program, len(rows)))
+            self._team.run(program, len(rows))
             return out.values[: len(rows)].copy()
 
         self._steps.append(dense)
