@@ -2,9 +2,12 @@ import pytest
 
 from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
+from partywall.core.salt import Salter
+from partywall.core.scope import TenantPolicy
+from partywall.upstream.probe import PROBE_TENANT, probe_scope
 from partywall.vllm_plugin.settings import Settings
 from tests.vllm_plugin.engine import PAGE, StandIn
-from tests.vllm_plugin.scenarios import COMMON, POOL, PREFIXES, SCENARIOS, SETTINGS, text
+from tests.vllm_plugin.scenarios import COMMON, POOL, PREFIXES, SCENARIOS, SETTINGS, flood, salt, text
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
@@ -27,6 +30,16 @@ def test_prefixes_that_are_refused_leave_the_old_ones_in_place():
 
 def test_a_prefix_shorter_than_a_page_holds_nothing_up():
     assert StandIn(Settings((SharedPrefix((1, 2, 3)),)), POOL).run(None, [1, 2, 3, 4]) == 0
+
+
+@pytest.mark.parametrize("cache_tokens", [None, 10**6])
+def test_verification_and_tenants_each_keep_room_to_hit(cache_tokens):
+    tenants = [TenantPolicy("acme", cache_tokens=cache_tokens), PROBE_TENANT]
+    engine, prompt = StandIn(SETTINGS, POOL), text(1, 15, 1)
+    probe, acme = Salter(tenants, ()).salt(probe_scope()), salt("acme", tenants)
+    assert [engine.run(each, prompt) for each in (probe, acme)] == [0, 0]
+    flood(engine, "acme", tenants=tenants)
+    assert [engine.run(each, prompt) for each in (probe, acme, acme)] == [15 * PAGE, 0, 15 * PAGE]
 
 
 @pytest.mark.parametrize(("eviction", "promises"), [("reserved", "P2 P4 P6"), ("pooled", "P4 P6")])

@@ -18,6 +18,7 @@ from partywall.core.salt import Demand, Salt, audience_tag
 from partywall.vllm_plugin.settings import Settings
 
 _NO_TENANT = ""  # the plug-in's own requests, and those without a salt of ours
+_VERIFICATION = "bff931ba4fba13bda24bc325"  # the tenant tag of every gateway's checks
 
 
 class Block(Protocol):
@@ -201,11 +202,18 @@ class Ledger:
             ) from None
 
     def _divide(self) -> None:
+        # Verification's allowance never shrinks with the tenants': a replica that can't hit is taken out.
+        asked = self._wishes.get(_VERIFICATION) or 0
+        set_aside = min(asked // self._page_size, self.partition.retained // 2)
+        demand = replace(self._demand, set_tokens=max(0, self._demand.set_tokens - asked))
         allowance = {
-            wish: self._demand.allowance(wish, self.partition.retained, self._page_size)
+            wish: demand.allowance(wish, self.partition.retained - set_aside, self._page_size)
             for wish in set(self._wishes.values())
         }
-        allowances = {tenant: allowance[wish] for tenant, wish in self._wishes.items()}
+        allowances = {
+            tenant: set_aside if tenant == _VERIFICATION else allowance[wish]
+            for tenant, wish in self._wishes.items()
+        }
         self._drop_retained(self._retention.set_allowances(allowances))
 
     def _charge(self, claim: Claim, pages: int) -> None:
