@@ -6,7 +6,9 @@ It has a real prefix cache and no model: every reply is `reply`, and a vector is
 import asyncio
 import json
 import secrets
+import socket
 from collections import defaultdict
+from contextlib import contextmanager
 from itertools import takewhile
 
 from aiohttp import web
@@ -46,8 +48,8 @@ class StandIn:
         """Verification asks for one token, and the tests for more."""
         return [body for body in self.requests if self._max_tokens(body) > 1]
 
-    async def start(self):
-        self.boot = secrets.randbelow(10**9)
+    async def start(self, boot=None):
+        self.boot = boot or secrets.randbelow(10**9)
         app = web.Application(middlewares=[self._guard])
         for path in ("/health", "/v1/models", "/metrics", "/server_info", "/props"):
             app.router.add_get(path, self._describe)
@@ -68,6 +70,16 @@ class StandIn:
                 if connection.transport:
                     connection.transport.abort()
             await self._runner.cleanup()
+
+    @contextmanager
+    def off_the_network(self):
+        """Like a host that has lost power: open connections stay silent, and new ones time out."""
+        self.faults.add("frozen")
+        (site,) = self._runner.sites
+        site._server.close()
+        address = ("127.0.0.1", self.port)
+        with socket.create_server(address, backlog=0), socket.create_connection(address):  # fills the backlog
+            yield
 
     @web.middleware
     async def _guard(self, request, handler):
@@ -119,7 +131,11 @@ class StandIn:
             return 0
         if self.kind == "llama.cpp":
             slot = body["id_slot"] % len(self._slots)
-            known = [self._slots[slot], *(self._ram if "RAM cache" in self.faults else [])]
+            held = self._slots[slot]
+            # llama.cpp looks in its RAM cache only when the slot is a poor match for the prompt.
+            kept = common_length(ids, held)
+            looks = "RAM cache" in self.faults and (kept <= len(ids) / 10 or kept < len(held) / 2)
+            known = [held, *(self._ram if looks else [])]
             self._slots[slot] = ids
             self._ram.append(ids)
             reuse = body["cache_prompt"] or "never clears" in self.faults
@@ -137,6 +153,8 @@ class StandIn:
         if "vllm_xargs" in body:
             return web.json_response({"kv_transfer_params": self.plugin and {"partywall": self.plugin}})
         self.requests.append(body)
+        if "wedged" in self.faults:
+            await asyncio.Event().wait()
         if "500" in self.faults:
             return web.json_response({"error": {"message": "secret detail"}}, status=500)
         if "400" in self.faults:

@@ -1,6 +1,7 @@
 """Affinity, spill-over, fairness, retries and draining."""
 
 import asyncio
+from contextlib import ExitStack
 
 import pytest
 from pydantic import ValidationError
@@ -107,6 +108,20 @@ async def test_a_frozen_replica_hangs_no_request(pair, gateway):
     home, _ = await home_first(backend, pair)
     home.faults = {"frozen"}
     assert (await ask(backend)).text == REPLY
+
+
+async def test_a_host_that_vanishes_hangs_no_request(engine, gateway, monkeypatch):
+    monkeypatch.setattr("partywall.upstream.link.CONNECT_TIMEOUT", 0.5)  # as by default, below health_timeout
+    pair = [await engine("llama.cpp"), await engine("llama.cpp")]
+    backend = await gateway(*pair, health_timeout=2)
+    home, _ = await home_first(backend, pair)
+    home.hold_after = 0
+    request = asyncio.create_task(ask(backend))
+    await until(lambda: home.active)
+    with ExitStack() as outage:
+        async with backend._supervisors[backend.replicas[pair.index(home)]]._checking:  # between two checks
+            outage.enter_context(home.off_the_network())
+        assert (await asyncio.wait_for(request, 15)).text == REPLY
 
 
 async def test_waiting_requests_are_refused_when_the_last_replica_goes(engine, gateway):

@@ -1,5 +1,7 @@
 """No replica serves until it has shown that it keeps scopes apart."""
 
+import asyncio
+
 import pytest
 
 from partywall.core.errors import SetupError, Unavailable, UpstreamFault
@@ -105,6 +107,35 @@ async def test_a_restart_between_two_health_checks_is_verified(kind, fault, engi
     await replica.start()
     await until(lambda: backend.ready)
     assert (await ask(backend)).text == REPLY
+
+
+async def test_a_failed_health_check_does_not_clear_a_leak(engine, gateway):
+    sound, leaking = await engine("vllm"), await engine("vllm", "ignores salts")
+    backend = await gateway(sound, leaking)
+    leaking.faults = {"unhealthy"}
+    await until(lambda: states(backend)[1] == "down")
+    leaking.faults = set()  # a leak that comes and goes, which the next check would miss
+    await until(lambda: states(backend)[1] not in ("down", "verifying"))
+    assert states(backend) == ["serving", "leaking"]
+
+    await leaking.stop()
+    await until(lambda: states(backend)[1] == "down" and "reached" in backend.replicas[1].reason)
+    await leaking.start(leaking.boot)  # as SGLang does with --random-seed
+    await until(lambda: states(backend)[1] not in ("down", "verifying"))
+    assert states(backend) == ["serving", "serving"]
+
+
+async def test_a_wedged_replica_does_not_hold_up_the_start(engine, gateway):
+    sound, wedged = await engine("vllm"), await engine("vllm", "wedged")
+    backend = await asyncio.wait_for(gateway(sound, wedged, start_timeout=0.1), 15)
+    assert states(backend) == ["serving", "verifying"]
+
+
+async def test_a_plugin_that_keeps_nothing_gets_advice_that_fits(engine, gateway):
+    replica = await engine("vllm", "never hits")
+    replica.plugin = PLUGIN
+    with pytest.raises(SetupError, match="lower working_share"):
+        await gateway(replica)
 
 
 async def test_a_serving_replica_that_stays_inconclusive_goes_out_and_can_return(engine, gateway):

@@ -114,8 +114,11 @@ class Upstream:
             self._fleet.changed.clear()
             states = {replica.state for replica in self.replicas}
             if "verifying" in states:
-                await self._fleet.changed.wait()
-                continue
+                # One that is wedged would keep the others from serving for as long as read_timeout.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(deadline if self.ready else None):
+                        await self._fleet.changed.wait()
+                    continue
             if self.ready:
                 return
             if "down" in states:

@@ -1,5 +1,6 @@
 """HTTP to one replica. Whatever goes wrong on the way becomes a `Failure`."""
 
+import errno
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from partywall.core.errors import UpstreamFault
 MAX_REPLY_BYTES = 128 * 2**20  # one JSON reply, or one event of a stream
 CONNECT_TIMEOUT = 5.0
 KEEP_ALIVE = 3.0  # the engines close a connection that has been idle for 5 s
+_NO_ROUTE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)
 
 
 class Failure(UpstreamFault):
@@ -26,6 +28,10 @@ class Failure(UpstreamFault):
 
 class Unreachable(Failure):
     pass
+
+
+class Silent(Unreachable):
+    """The host itself doesn't answer, so it will never close the connections that are open to it."""
 
 
 class Unready(Failure):
@@ -148,8 +154,10 @@ def _extend(buffer: bytearray, data: bytes) -> None:
 def _failure(error: Exception) -> Failure:
     if isinstance(error, aiohttp.ClientSSLError):
         return Unreachable("failed the TLS handshake or the check of its certificate")
-    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        return Unreachable("can't be reached")
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return Silent("can't be reached")
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return (Silent if error.errno in _NO_ROUTE else Unreachable)("can't be reached")
     if isinstance(error, TimeoutError):
         return Final("sent nothing for longer than read_timeout")
     return Unready("broke the connection")

@@ -57,9 +57,10 @@ class Prober:
         async def send(ids: list[int]) -> Reading:
             if seat.slot and seat.slot.owner != scope.digest:
                 # A tenant would take the slot first and then probe, with reuse on. The common opening
-                # shows up a server that doesn't clear the slot when told to.
+                # shows up a server that doesn't clear the slot when told to. It is under half of this
+                # prompt, or llama.cpp would be content with the slot and never look in its RAM cache.
                 await seat.slot.settled()
-                await self.send(seat, scope, ids[:2] + self._random_ids(1))
+                await self.send(seat, scope, ids[:2] + self._random_ids(4))
             return await self.send(seat, scope, ids)
 
         return send

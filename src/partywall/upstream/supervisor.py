@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from partywall.config.upstream import UpstreamConfig
 from partywall.core.prefixes import SharedPrefix
 from partywall.tenancy.leases import Leases
 from partywall.upstream.dialect import Dialect, Facts
-from partywall.upstream.link import Failure, Unreachable, Unready
+from partywall.upstream.link import Failure, Silent, Unreachable, Unready
 from partywall.upstream.plugin import confirm_promises, find_plugin
 from partywall.upstream.probe import Prober
 from partywall.upstream.replica import Replica, State
@@ -20,6 +21,7 @@ from partywall.upstream.verification import Leak, Verifier
 
 MAX_DOUBTS = 3  # checks in a row that a serving replica may leave undecided, as load can make it
 RETRY_INTERVAL = 10.0
+ROOM_TO_RETAIN = "lower working_share or max_model_len, give its KV pool more memory"
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,8 @@ class Supervisor:
         self._checking = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
         self._tending: set[asyncio.Task[None]] = set()
+        self._last_heard = time.monotonic()
+        self._leak: tuple[Facts, str] | None = None  # the process that leaked, and how
 
     async def start(self) -> None:
         await self._check_health()
@@ -103,18 +107,32 @@ class Supervisor:
         except TimeoutError:
             self._lose("down", "didn't answer its health check")
             await replica.link.cut()  # a frozen process or a lost host would never end its requests
+        except Silent as failure:
+            self._lose("down", failure.reason)
+            if time.monotonic() - self._last_heard > self._config.health_timeout:
+                await replica.link.cut()
+            return
         except (Unreachable, Unready) as failure:
             self._lose("down", failure.reason)  # it may be draining, so its requests run on
+            if isinstance(failure, Unreachable):
+                self._leak = None  # it has stopped, which not every engine's facts will show
         except Failure as failure:
             self._lose("unverified", f"{failure.reason}: check `kind`, `urls`, `model` and `api_key_env`")
         else:
             if facts != replica.facts:
-                self._forget()
-                replica.facts = facts
-                self._set("verifying", "is being verified")
-                task = asyncio.create_task(self._tend(facts))
-                self._tending.add(task)
-                task.add_done_callback(self._tending.discard)
+                self._adopt(facts)
+        self._last_heard = time.monotonic()
+
+    def _adopt(self, facts: Facts) -> None:
+        self._forget()
+        self._replica.facts = facts
+        if self._leak and self._leak[0] == facts and facts.boot is not None:
+            self._set("leaking", self._leak[1])  # it only missed a health check
+            return
+        self._set("verifying", "is being verified")
+        task = asyncio.create_task(self._tend(facts))
+        self._tending.add(task)
+        task.add_done_callback(self._tending.discard)
 
     async def _tend(self, facts: Facts) -> None:
         """Runs for as long as the replica is the process that `facts` describes."""
@@ -156,6 +174,7 @@ class Supervisor:
                 doubts = 0
             except Leak as leak:
                 # For good, until it restarts: a leak that the next check missed would still be there.
+                self._leak = facts, str(leak)
                 self._set("leaking", str(leak))
                 async with self._checking:  # a health check that was cut would look like a restart
                     await self._replica.link.cut()
@@ -173,7 +192,8 @@ class Supervisor:
         if fleet.may_have_plugin:
             replica.plugin = await find_plugin(replica, facts)
         evidence = await verifier.check_alone(replica, facts)
-        doubt = f"showed no cache hit even within one scope: start it with {fleet.dialect.flags}"
+        mend = ROOM_TO_RETAIN if replica.plugin else f"start it with {fleet.dialect.flags}"
+        doubt = f"showed no cache hit even within one scope: {mend}"
         if evidence is None and not self._config.serve_inconclusive:
             raise Failure(f"{doubt}, or set serve_inconclusive")
         async with fleet.joining:
