@@ -201,3 +201,15 @@ async def test_logits_that_are_not_finite_are_a_fault(tiny_checkpoint, tmp_path)
     async with embedded(folder) as backend:
         with pytest.raises(Fault, match="not finite"):
             await generate(backend, ids(0, 5), 1)
+
+
+async def test_last_keys_that_are_not_finite_are_not_cached(tiny_checkpoint, tmp_path):
+    """No row of an early chunk reads them, so no logit shows them."""
+    folder = shutil.copytree(tiny_checkpoint, tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors[max(name for name in tensors if name.endswith("k_proj.weight"))][0] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+    async with embedded(folder, max_batch_tokens=32) as backend:
+        with pytest.raises(Fault, match="not finite"):
+            await generate(backend, ids(0, 100), 1)
+        assert "a" not in (await backend.load()).retained

@@ -133,6 +133,13 @@ def test_classes_of_a_tiny_roberta(server, tiny, within):
     within([item["probs"] for item in data], logits, 1e-3)
 
 
+def test_roberta_gives_a_pad_id_in_the_input_no_position(server, tiny, within):
+    model = AutoModelForSequenceClassification.from_pretrained(tiny["roberta-classes"])
+    ids = [0, 20, model.config.pad_token_id, 21, 22, 2]
+    data = ok(server, "/classify", model="roberta-classes", input=[ids], use_activation=False)["data"]
+    within([data[0]["probs"]], model(torch.tensor([ids])).logits.detach(), 1e-4)
+
+
 def test_colbert_scores(server, within):
     model = reference(MultiVectorEncoder, folder_of("colbert"))
     expected = model.similarity(model.encode_query([QUERY]), model.encode_document(DOCUMENTS))[0]

@@ -70,7 +70,7 @@ class Decoder:
         x, qkv = self._x.values[: placement.rows], self._qkv.values[: placement.rows]
         x[:] = self._embeddings.rows(np.array([token for chunk in chunks for token in chunk.ids]))
         self._team.run(self._body, placement.rows)
-        finite_rows = np.isfinite(x).all(axis=1) & np.isfinite(qkv).all(axis=1)
+        finite_rows = np.logical_and(np.isfinite(x).all(axis=1), np.isfinite(qkv).all(axis=1))
 
         if len(picks) < placement.rows:
             x[: len(picks)], qkv[: len(picks)] = x[picks], qkv[picks]
