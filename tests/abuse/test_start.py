@@ -69,3 +69,25 @@ def test_an_interrupt_while_a_model_loads(configure, tmp_path):
         finally:
             process.kill()
     assert (process.returncode, line.partition(".")[0]) == (130, "Stopped before it was ready")
+
+
+_INTERRUPTED_IMPORT = """
+import runpy, signal, sys
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == {module!r}:
+        signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+sys.addaudithook(interrupt)
+runpy.run_module("partywall", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("module", ["typer", "yaml", "uvicorn"])
+def test_an_interrupt_during_imports(configure, module):
+    script = _INTERRUPTED_IMPORT.format(module=module)
+    command = [sys.executable, "-c", script, "serve", "--config", configure({"source": "./missing"})]
+    done = subprocess.run(command, capture_output=True, text=True)
+    said = "" if module == "typer" else "Stopped before it was ready"
+    assert (done.returncode, done.stderr.partition(".")[0]) == (130, said)

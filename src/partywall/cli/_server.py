@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import resource
 import signal
 import socket
@@ -34,7 +33,6 @@ HANG_UP_SECONDS = 2  # for requests that were ended to say so
 
 
 def run(config: ServerConfig) -> None:
-    signal.signal(signal.SIGINT, _abandon_start)
     _allow_many_connections()
     configure_logging(config.log_format, config.log_level)
     # The engine's thread needs the GIL between steps, and by default may wait 5 ms for it.
@@ -57,12 +55,6 @@ def run(config: ServerConfig) -> None:
                 "memory ran out while loading: free some, choose a smaller model, or lower kv_cache_tokens"
             ) from None
         uvloop.run(_serve(config, Service(config, tenancy, models), tenants, admin))
-
-
-def _abandon_start(*_: object) -> None:
-    """Nothing needs saving yet. A KeyboardInterrupt would wait for downloads, or be lost in the compiler."""
-    os.write(2, b"Stopped before it was ready. Run the same command to start again.\n")
-    os._exit(128 + signal.SIGINT)
 
 
 def _allow_many_connections() -> None:

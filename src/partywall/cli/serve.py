@@ -1,5 +1,7 @@
 """partywall serve"""
 
+import os
+import signal
 from typing import Annotated
 
 import typer
@@ -23,6 +25,7 @@ def command(
     ] = None,
 ) -> None:
     """Serve models to tenants."""
+    signal.signal(signal.SIGINT, _abandon_start)
     from partywall.config.loading import load_config
 
     flags = {"data_dir": data_dir, "host": host, "port": port, "admin_port": admin_port}
@@ -36,3 +39,9 @@ def command(
     from partywall.cli._server import run
 
     run(config)
+
+
+def _abandon_start(*_: object) -> None:
+    """Nothing needs saving yet. A KeyboardInterrupt would wait for downloads, or be lost in the compiler."""
+    os.write(2, b"Stopped before it was ready. Run the same command to start again.\n")
+    os._exit(128 + signal.SIGINT)

@@ -1,0 +1,20 @@
+"""The tree of commands. Each imports its heavy parts late, so that `--help` is instant."""
+
+import typer
+
+from partywall.cli import alerts, audit, config, key, serve, tenant, usage, vllm
+
+app = typer.Typer(
+    help="An inference server whose prompt cache tells no tenant anything about another.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they print local variables, which hold keys and prompts
+)
+app.command("serve")(serve.command)
+app.add_typer(tenant.app, name="tenant")
+app.add_typer(key.app, name="key")
+app.command("usage")(usage.command)
+app.command("alerts")(alerts.command)
+app.command("audit")(audit.command)
+app.command("vllm")(vllm.command)
+app.add_typer(config.app, name="config")
