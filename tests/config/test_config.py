@@ -51,6 +51,13 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(file, encoding):
             CLEAN + "    quantize: int8\n    upstream: {kind: vllm, urls: ['http://127.0.0.1:1']}\n",
             "quantize",
         ),
+        (CLEAN.replace("}", ", tools: [{name: f}]}"), "tools[0].function: Field required"),
+        (CLEAN.replace("}", ", tools: [{function: {name: f, params: {}}}]}"), "function.params: unknown key"),
+        (CLEAN.replace("file: prompt.txt, role: system", "messages: [{content: a}]"), "messages[0].role"),
+        (
+            CLEAN.replace("file: prompt.txt, role: system", "messages: [{role: user, text: a}]"),
+            "messages[0].text: unknown key",
+        ),
         ("- a list\n", "keys and values"),
         ("port: 1 # caf\xe9\n", "line 1: the text is not UTF-8"),
     ],
@@ -69,3 +76,8 @@ def test_config_check_reads_the_prefix_files(file):
     assert "prompt.txt" in missing.stderr
     (file.parent / "prompt.txt").write_text("Be brief.\n")
     assert "9 characters, for all tenants" in partywall("config", "check", file).stdout
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(file):
+    file.write_text("models: [{name: Zo\xeb, source: m}]", encoding="utf-8")
+    assert "Zo\\xeb: m" in partywall("config", "check", file, env={"PYTHONIOENCODING": "ascii"}).stdout

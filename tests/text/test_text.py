@@ -155,6 +155,13 @@ def test_a_prefix_file_matches_what_applications_send(tokenizer, template, tmp_p
     assert tokenizer.decode(prefix.ids).endswith("Never guess.<|im_end|>\n<|im_start|>user\n")
 
 
+def test_a_prefix_of_messages_matches_what_applications_send(tokenizer, template):
+    turns = [user("Is it flat?"), {"role": "assistant", "content": "Yes."}]
+    prefix = DeclaredPrefix(PrefixConfig(messages=turns), tokenizer, template).encode()
+    assert template.encode([*turns, user("Hello")]).ids[: len(prefix.ids)] == prefix.ids
+    assert tokenizer.decode(prefix.ids).endswith("Yes.<|im_end|>\n<|im_start|>user\n")
+
+
 def test_a_prefix_follows_its_templates_date(tokenizer, monkeypatch):
     template = ChatTemplate(
         "{{ strftime_now('%d %b') }}{% for m in messages %} {{ m.content }}{% endfor %}", tokenizer

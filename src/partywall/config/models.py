@@ -3,19 +3,48 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from partywall.config.section import Section
 from partywall.config.upstream import UpstreamConfig
 from partywall.core.retention import Eviction
 
 
+class FunctionConfig(Section):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, JsonValue] | None = None
+    strict: bool | None = None
+
+
+class ToolConfig(Section):
+    type: Literal["function"] = "function"
+    function: FunctionConfig
+
+
+class MessageConfig(Section):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, JsonValue]] | None = None
+    tool_call_id: str | None = None
+
+
 class PrefixConfig(Section):
     file: Path | None = None
     text: str | None = Field(default=None, repr=False)
     tokens: list[NonNegativeInt] | None = Field(default=None, repr=False)
-    messages: list[dict[str, Any]] | None = Field(default=None, repr=False)
-    tools: list[dict[str, Any]] | None = Field(default=None, repr=False)
+    messages: list[MessageConfig] | None = Field(default=None, repr=False)
+    tools: list[ToolConfig] | None = Field(default=None, repr=False)
     role: Literal["system", "developer", "user"] | None = None
     audience: Literal["all"] | Annotated[list[str], Field(min_length=1)] = "all"
 

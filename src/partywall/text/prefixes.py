@@ -34,7 +34,7 @@ class DeclaredPrefix:
         if config.tokens is not None:
             ids = tuple(config.tokens)
         elif config.messages is not None:
-            ids = self._encode_chat(config.messages)
+            ids = self._encode_chat([message.model_dump(exclude_none=True) for message in config.messages])
         elif config.role:
             ids = self._encode_chat([{"role": config.role, "content": self._text}])
         else:
@@ -45,13 +45,12 @@ class DeclaredPrefix:
         """Templates frame a message by what follows it, so keep what two continuations have in common."""
         if self._template is None:
             raise SetupError("a shared prefix has a role or messages, but the model has no chat template")
-        if not all("role" in message for message in messages):
-            raise SetupError("each message of a shared prefix needs a role")
+        tools = [tool.model_dump() for tool in self._config.tools or ()]
         ends_with_user = bool(messages) and messages[-1]["role"] == "user"
         turns = [*messages, {"role": "assistant", "content": "ok"}] if ends_with_user else [*messages]
         try:
             first, second = (
-                self._template.encode(chat, tools=self._config.tools).ids
+                self._template.encode(chat, tools=tools).ids
                 for chat in (
                     [*turns, {"role": "user", "content": "a"}],
                     messages if ends_with_user else [*turns, {"role": "user", "content": "b"}],
