@@ -122,6 +122,12 @@ def test_a_document_of_punctuation_alone_has_a_score(server):
         ("/score", {"text_1": "a", "text_2": ["b", ""]}, "text_2[1] is empty"),
         ("/score", {"queries": "a", "documents": ["b"] * 2049}, "at most 2048"),
         ("/score", {"queries": "a b", "documents": "c d", "truncate_prompt_tokens": 4}, "leave nothing"),
+        (
+            "/rerank",
+            {"query": "a " * 600, "documents": ["b"]},
+            "documents[0], with its query, has 604 tokens",
+        ),
+        ("/tokenize", {"prompt": "a", "text_pair": "b " * 600, "padding": "max_length"}, "with text_pair,"),
         ("/rerank", {"query": "", "documents": ["a"]}, "query is empty"),
         ("/rerank", {"query": "a", "documents": []}, "documents is empty"),
         ("/rerank", {"query": "a", "documents": [{"text": ""}]}, "documents[0] is empty"),

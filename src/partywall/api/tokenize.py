@@ -62,7 +62,9 @@ async def tokenize(call: Call, request: TokenizeRequest) -> Response:
         fitting = model.fitting(request, pad=request.padding == "max_length")
         # Counting is how a client learns that a text is too long, so length alone is no error here.
         if fitting.keep is not None or fitting.pad:
-            fitted = fit(tokens, fitting, model.limit, item="messages" if request.messages else "prompt")
+            item = "messages" if request.messages else "prompt"
+            partner = "text_pair" if request.text_pair else None
+            fitted = fit(tokens, fitting, model.limit, item=item, partner=partner)
             call.exchange.report_cut(fitted.cut)
             tokens = fitted.tokens
         call.exchange.memory.add(len(tokens) * TOKEN_BYTES)

@@ -26,24 +26,33 @@ class Fitted:
     cut: int  # how many tokens were dropped
 
 
-def fit(tokens: Tokens, fitting: Fitting, limit: int, *, output: int = 0, item: str | None = None) -> Fitted:
-    """Fit `tokens` and `output` more into `limit`, or refuse. `item` names the input, as in "input[3]"."""
+def fit(
+    tokens: Tokens, fitting: Fitting, limit: int,
+    *, output: int = 0, item: str | None = None, partner: str | None = None,
+) -> Fitted:  # fmt: skip
+    """Fit `tokens` and `output` more into `limit`, or refuse.
+
+    `item` names the input, as in "input[3]", and `partner` the other text of a pair.
+    """
     kept = _truncate(tokens, fitting, limit, output, item)
     cut = len(tokens) - len(kept)
     if fitting.pad:
         if fitting.pad_id is None:
             raise InvalidRequest("This model's tokenizer has no pad token, so it can't pad.", param="padding")
         kept = kept.padded(limit - output, fitting.pad_id)
-    check_length(len(kept), limit, output=output, item=item)
+    check_length(len(kept), limit, output=output, item=item, partner=partner)
     return Fitted(kept, cut)
 
 
-def check_length(count: int, limit: int, *, output: int = 0, item: str | None = None) -> None:
+def check_length(
+    count: int, limit: int, *, output: int = 0, item: str | None = None, partner: str | None = None
+) -> None:
     if count + output <= limit:
         return
+    counted = (item or "the input") + (f", with {partner}," if partner else "")
     asked = f" and {output} more were requested for the completion, {count + output} in all" if output else ""
     raise ContextLengthExceeded(
-        f"This model's maximum context length is {limit} tokens. However, {item or 'the input'} has "
+        f"This model's maximum context length is {limit} tokens. However, {counted} has "
         f"{count} tokens{asked}. Shorten it, or set truncate_prompt_tokens.",
         param=item,
     )

@@ -45,7 +45,7 @@ class Inputs:
         except ContextLengthExceeded as error:
             error.param = item
             raise
-        self._add(item, tokens, role, limits)
+        self._add(item, tokens, role, limits, None if pair is None else "its query")
 
     def add_ids(self, item: str, ids: Sequence[int], *, role: Role | None = None) -> None:
         start_id, vocab_size = self._model.roles.start_id, self._model.backend.capacity.vocab_size
@@ -80,10 +80,17 @@ class Inputs:
             "usage": {"prompt_tokens": self._billed, "total_tokens": self._billed},
         }
 
-    def _add(self, item: str, tokens: Tokens, role: Role | None, limits: tuple[int, int]) -> None:
+    def _add(
+        self,
+        item: str,
+        tokens: Tokens,
+        role: Role | None,
+        limits: tuple[int, int],
+        partner: str | None = None,
+    ) -> None:
         model = self._model
         fitting = model.fitting(self._request, pad=self._request.padding == "max_length", part_limits=limits)
-        fitted = fit(tokens, fitting, model.limit, item=item)
+        fitted = fit(tokens, fitting, model.limit, item=item, partner=partner)
         self._call.exchange.memory.add(len(fitted.tokens) * TOKEN_BYTES)
         if role == "query" and model.task == "late_interaction":
             self._queries.add(len(self.tokens))
