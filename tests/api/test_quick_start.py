@@ -19,6 +19,7 @@ def test_the_example_config_serves_and_the_readme_shows_real_output(tmp_path):
         shown = subprocess.check_output(example, text=True)
         curl = re.search(r"^  (curl .*?')\n\n", server.output, re.MULTILINE | re.DOTALL)[1]
         assert '"chat.completion"' in subprocess.check_output(curl, shell=True, text=True)
+        assert f"partywall key add --data-dir {server.data_dir} --admin" in server.output
         assert len(server.openai().models.list().data) == 3
     first, again, other = map(int, re.findall(r"(\d+) of", shown))
     assert 0 < first == other < again

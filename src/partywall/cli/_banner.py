@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from partywall.api.served import ServedModel
 from partywall.api.service import Service
-from partywall.config.server import ServerConfig
+from partywall.config.server import DEFAULT_DATA_DIR, ServerConfig
 from partywall.core.backend import PROMISES
 
 
@@ -14,14 +14,17 @@ def announce(
     config: ServerConfig, service: Service, port: int, admin_port: int, new_keys: Mapping[str, str]
 ) -> None:
     url = _url(config.host, port)
+    add_key = "partywall key add"
+    if config.data_dir != DEFAULT_DATA_DIR and not config.database_url:  # or it would make a second store
+        add_key += f" --data-dir {shlex.quote(str(config.data_dir))}"
     lines = [line for model in service.models for line in _describe(model, service)]
     if new_keys:
         lines += ["", "Made two tenants. Their keys are shown only now:"]
         lines += [f"  {name:<8}{key}" for name, key in new_keys.items()]
         lines += ["", "Try it:", _curl(url, service.models[0], next(iter(new_keys.values())))]
     else:
-        lines += ["", "For a new key, run: partywall key add TENANT"]
-    admin = f"Admin on {_url(config.admin_host, admin_port)} (for its key, run: partywall key add --admin)"
+        lines += ["", f"For a new key, run: {add_key} TENANT"]
+    admin = f"Admin on {_url(config.admin_host, admin_port)} (for its key, run: {add_key} --admin)"
     print(*lines, "", admin, f"Ready on {url}", sep="\n", flush=True)
 
 
