@@ -108,6 +108,21 @@ def test_erasure_leaves_the_secret_in_no_file(store, tmp_path):
     assert "nothing was zeroed" in receipt.unreachable[0]
 
 
+def test_erasure_zeroes_the_pages_that_it_frees(tmp_path, monkeypatch):
+    def as_most_builds_do(*arguments, connect=sqlite3.dbapi2.connect, **options):
+        connection = connect(*arguments, **options)
+        connection.execute("PRAGMA secure_delete = OFF")  # Debian's build has it on
+        return connection
+
+    monkeypatch.setattr(sqlite3.dbapi2, "connect", as_most_builds_do)
+    with closing(Store.open(tmp_path)) as store:
+        # A row this long keeps its secret on an overflow page, which nothing reuses.
+        store.add_tenant("acme", models=["m" * 500] * 100)
+        secret = store.tenant("acme").secret
+        erasure.erase(store, "acme", [])
+        assert not [file.name for file in tmp_path.iterdir() if secret in file.read_bytes()]
+
+
 def test_a_receipt_claims_only_what_servers_confirm(any_store):
     any_store.add_tenant("acme")
     any_store.add_tenant("globex")
