@@ -51,6 +51,10 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(file, encoding):
             CLEAN + "    quantize: int8\n    upstream: {kind: vllm, urls: ['http://127.0.0.1:1']}\n",
             "quantize",
         ),
+        (
+            CLEAN + "    eviction: pooled\n    upstream: {kind: sglang, urls: ['http://127.0.0.1:1']}\n",
+            "eviction is a setting of the embedded engine",
+        ),
         (CLEAN.replace("}", ", tools: [{name: f}]}"), "tools[0].function: Field required"),
         (CLEAN.replace("}", ", tools: [{function: {name: f, params: {}}}]}"), "function.params: unknown key"),
         (CLEAN.replace("file: prompt.txt, role: system", "messages: [{content: a}]"), "messages[0].role"),

@@ -113,6 +113,8 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         embedded_only = {"kv_cache_tokens", "kv_cache_dtype", "quantize", "max_batch_tokens"}
+        if self.upstream and self.upstream.kind != "vllm":  # whose plug-in reads these
+            embedded_only |= {"eviction", "working_share"}
         if self.upstream and (unused := sorted(embedded_only & self.model_fields_set)):
             raise ValueError(
                 f"{unused[0]} is a setting of the embedded engine, and this model has an upstream"
