@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import resource
 import signal
 import socket
@@ -37,6 +38,8 @@ def run(config: ServerConfig) -> None:
     configure_logging(config.log_format, config.log_level)
     # The engine's thread needs the GIL between steps, and by default may wait 5 ms for it.
     sys.setswitchinterval(0.0005)
+    # Texts are tokenized one at a time, so the library's own pool would only add a hop to a thread.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with ExitStack() as stack:
         # The ports come first, so that one in use fails before any model is loaded.
         tenants = stack.enter_context(_bind(config.host, config.port, "--port"))

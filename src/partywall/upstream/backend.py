@@ -133,16 +133,9 @@ class Upstream:
         """Runs the works side by side, so a slow reader holds no seat. The first failure ends them all."""
         outbox: asyncio.Queue[T | Exception | None] = asyncio.Queue()  # bounded by the job's size
 
-        async def run(work: Work[T]) -> None:
-            try:
-                await work(outbox.put_nowait)
-                outbox.put_nowait(None)
-            except Exception as error:
-                outbox.put_nowait(error)
-
         with self._backlog.hold(scope.tenant.name, len(works)):
             self._outboxes[outbox] = scope.tenant.name
-            tasks = [asyncio.create_task(run(work)) for work in works]
+            tasks = [asyncio.create_task(_report(work, outbox.put_nowait)) for work in works]
             try:
                 for _ in tasks:
                     while (item := await outbox.get()) is not None:
@@ -207,6 +200,15 @@ class UpstreamPooler(Upstream):
     ) -> None:
         pool = partial(self._driver.pool, job=job, inputs=inputs)
         emit((number, await self._attempt(job.scope, sum(map(len, inputs)), pool)))
+
+
+async def _report(work: Work[T], emit: Callable[[T | Exception | None], None]) -> None:
+    """Emits the work's results, and then None or its failure."""
+    try:
+        await work(emit)
+        emit(None)
+    except Exception as error:
+        emit(error)
 
 
 def _batches(inputs: Sequence[Tokens]) -> Iterator[Sequence[Tokens]]:
