@@ -1,6 +1,6 @@
 """Functions of each lane, good to float32's precision. A NaN stays a NaN, so that the engine sees it."""
 
-from partywall.engine.kernels.compiler import routine
+from partywall.engine.kernels.compiler import inlined
 from partywall.engine.kernels.vector import Vector, fma, shift_into_exponent, where_less
 
 # Adding this rounds a float to an integer, and leaves that integer plus the exponent bias in the low bits.
@@ -9,7 +9,7 @@ _LOG2_E = 1.4426950408889634
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4
 
 
-@routine
+@inlined
 def exp(x: Vector) -> Vector:
     """2^n times a Taylor series of the rest. Exactly 1 at 0, and exactly 0 at minus infinity."""
     bounded = where_less(88.0, x, 88.0, x)
@@ -21,12 +21,12 @@ def exp(x: Vector) -> Vector:
     return where_less(x, -87.0, 0.0, series * shift_into_exponent(rounded))
 
 
-@routine
+@inlined
 def silu(x: Vector) -> Vector:
     return x / (1.0 + exp(0.0 - x))
 
 
-@routine
+@inlined
 def gelu(x: Vector) -> Vector:
     """The exact GELU, through formula 7.1.26 of Abramowitz and Stegun for erfc."""
     size = where_less(x, 0.0, 0.0 - x, x)

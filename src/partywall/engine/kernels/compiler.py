@@ -20,9 +20,15 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions and no allocation
 
 
-def routine(function: FunctionT) -> FunctionT:
+def routine(function: FunctionT, *, inline: bool = False) -> FunctionT:
     """A function that kernels call."""
-    return cast(FunctionT, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+    jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=inline, **_OPTIONS)
+    return cast(FunctionT, jit(function))
+
+
+def inlined(function: FunctionT) -> FunctionT:
+    """A routine so short that calling it would cost as much as running it."""
+    return routine(function, inline=True)
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from partywall.engine.kernels.activations import gelu, silu
-from partywall.engine.kernels.compiler import Pointer, at, routine, share
+from partywall.engine.kernels.compiler import Pointer, at, inlined, prefetch, routine, share
 from partywall.engine.kernels.host import PANEL, TILE_ROWS
 from partywall.engine.kernels.matrix import INT8_GROUP, Matrix
 from partywall.engine.kernels.memory import Rows
@@ -11,7 +11,7 @@ from partywall.engine.kernels.program import Program
 from partywall.engine.kernels.tile import row_product, tile_product
 from partywall.engine.kernels.vector import fma, load, splat, store
 
-_ROW_BLOCK = 22 * TILE_ROWS  # rows that stay in the L2 cache while the panels pass by
+_ROW_BLOCK = 44 * TILE_ROWS  # rows that stay in the cache while the panels pass by
 _LOOK_AHEAD = 32  # inputs
 _HALF = PANEL // 2
 _ABREAST = -(-48 // PANEL)  # the panels that a lone row takes at once
@@ -44,43 +44,52 @@ def _linear(
     x: Pointer, x_stride: int, out: Pointer, out_stride: int, then: int,
     weights: Pointer, panels: int, inputs: int, width: int, scales: Pointer, groups: int, bias: Pointer,
 ) -> None:  # fmt: skip
+    # A unit is one tile of one panel. Units go by block of rows, then by panel, then by tile.
     blocks = -(-rows // _ROW_BLOCK)
-    for block in range(blocks):
-        block_start, block_end = share(rows, block, blocks)
-        tiles = -(-(block_end - block_start) // TILE_ROWS)
-        start, end = share(panels * tiles, part, parts)
-        while rows == 1 and end - start >= _ABREAST:
-            b, panel_scales = at(weights, start * inputs * width), at(scales, start * groups * PANEL)
-            _lone_row(sums, x, b, width, inputs, panel_scales, groups)
-            for i in range(_ABREAST):
-                _finish(at(sums, i * PANEL), at(bias, (start + i) * PANEL), out, start + i, then)
-            start += _ABREAST
+    tiles = -(-rows // (blocks * TILE_ROWS))  # in each block
+    start, end = share(blocks * panels * tiles, part, parts)
+    written = _HALF if then == Then.SWIGLU else PANEL  # by each panel
 
-        for unit in range(start, end):
-            panel, tile = divmod(unit, tiles)
-            first, last = share(block_end - block_start, tile, tiles)
-            row, height = block_start + first, last - first
-            a, b = at(x, row * x_stride), at(weights, panel * inputs * width)
+    while rows == 1 and end - start >= _ABREAST:
+        b, panel_scales = at(weights, start * inputs * width), at(scales, start * groups * PANEL)
+        _start_at(sums, _ABREAST, at(bias, start * PANEL), PANEL)
+        _lone_row(sums, x, b, width, inputs, panel_scales, groups)
+        for i in range(_ABREAST):
+            _finish(at(sums, i * PANEL), at(out, (start + i) * written), then)
+        start += _ABREAST
 
-            # A panel's first tile reads it from memory. The others share out fetching the next one.
-            ahead, pace = at(b, _LOOK_AHEAD * width), width
-            if tiles > 1 and unit - tile > start:
-                pace = -(-width // tiles)
-                ahead = at(b, inputs * width + tile * inputs * width // tiles)
-            elif tiles > 1 and unit > start:
-                pace = -(-width // (tiles - 1))
-                ahead = at(b, inputs * width + (tile - 1) * inputs * width // (tiles - 1))
+    for unit in range(start, end):
+        passed, tile = divmod(unit, tiles)
+        block, panel = divmod(passed, panels)
+        row, row_end = share(rows, block * tiles + tile, blocks * tiles)
+        height, target = row_end - row, at(out, row * out_stride + panel * written)
+        a, b = at(x, row * x_stride), at(weights, panel * inputs * width)
 
-            _clear(sums, height)
-            if groups:
-                panel_scales = at(scales, panel * groups * PANEL)
-                _scaled_product(height, sums, a, x_stride, b, width, inputs, ahead, pace, panel_scales)
-            else:
-                _product(height, (sums, PANEL, a, x_stride, b, width, inputs, ahead, pace))
-            for i in range(height):
-                _finish(
-                    at(sums, i * PANEL), at(bias, panel * PANEL), at(out, (row + i) * out_stride), panel, then
-                )
+        # A panel's first tile reads it from memory. The others share out fetching the next one.
+        ahead, pace = at(b, _LOOK_AHEAD * width), width
+        if tiles > 1 and unit - tile > start:
+            pace = -(-width // tiles)
+            ahead = at(b, inputs * width + tile * inputs * width // tiles)
+        elif tiles > 1 and unit > start:
+            pace = -(-width // (tiles - 1))
+            ahead = at(b, inputs * width + (tile - 1) * inputs * width // (tiles - 1))
+        for i in range(height):
+            prefetch(at(target, i * out_stride))  # another core may hold it
+
+        _start_at(sums, height, at(bias, panel * PANEL), 0)
+        if groups:
+            panel_scales = at(scales, panel * groups * PANEL)
+            _scaled_product(height, sums, a, x_stride, b, width, inputs, ahead, pace, panel_scales)
+        else:
+            _product(height, (sums, PANEL, a, x_stride, b, width, inputs, ahead, pace))
+        for i in range(height):
+            _finish(at(sums, i * PANEL), at(target, i * out_stride), then)
+
+
+@routine
+def _start_at(sums: Pointer, height: int, bias: Pointer, stride: int) -> None:
+    for i in range(height):
+        store(sums, i * PANEL, load(bias, i * stride, PANEL))
 
 
 @routine
@@ -108,8 +117,7 @@ def _scaled_product(
 def _lone_row(
     sums: Pointer, a: Pointer, b: Pointer, width: int, inputs: int, scales: Pointer, groups: int
 ) -> None:
-    """One row's sums in _ABREAST panels."""
-    _clear(sums, _ABREAST)
+    """Adds to one row's sums in _ABREAST panels."""
     if not groups:
         _row_product(sums, a, b, inputs * width, width, inputs, _LOOK_AHEAD)
         return
@@ -128,16 +136,14 @@ def _add_scaled(sums: Pointer, group_sums: Pointer, height: int, scales: Pointer
         store(sums, i * PANEL, fma(load(group_sums, i * PANEL, PANEL), scale, load(sums, i * PANEL, PANEL)))
 
 
-@routine
-def _finish(sums: Pointer, bias: Pointer, out: Pointer, panel: int, then: int) -> None:
+@inlined
+def _finish(sums: Pointer, out: Pointer, then: int) -> None:
     if then == Then.SWIGLU:
-        gate = load(sums, 0, _HALF) + load(bias, 0, _HALF)
-        up = load(sums, _HALF, _HALF) + load(bias, _HALF, _HALF)
-        store(out, panel * _HALF, silu(gate) * up)
+        store(out, 0, silu(load(sums, 0, _HALF)) * load(sums, _HALF, _HALF))
         return
-    result = load(sums, 0, PANEL) + load(bias, 0, PANEL)
+    result = load(sums, 0, PANEL)
     if then == Then.ADD:
-        result = result + load(out, panel * PANEL, PANEL)
+        result = result + load(out, 0, PANEL)
     elif then == Then.GELU:
         result = gelu(result)
-    store(out, panel * PANEL, result)
+    store(out, 0, result)
