@@ -7,7 +7,7 @@ import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -68,7 +68,7 @@ def scaling_command(
 @app.command("config")
 def config_command(
     source: Annotated[str, typer.Argument()] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    quantize: str | None = None,
+    quantize: Literal["int8"] | None = None,
     pooling: Annotated[bool, typer.Option(help="Also serve the embedding and reranking models.")] = False,
 ) -> None:
     """Print a partywall config file that declares the common prefix of `saas`."""

@@ -58,7 +58,10 @@ class Client:
         if response.status != 200:
             text = reply[:300].decode(errors="replace")
             raise BenchmarkError(f"{self.target.name} answered {path} with {response.status}: {text}")
-        return orjson.loads(reply)
+        try:
+            return orjson.loads(reply)
+        except orjson.JSONDecodeError:
+            raise BenchmarkError(f"{self.target.name}'s answer to {path} is not JSON") from None
 
     def expect(self, what: str, done: int | None, asked: int) -> None:
         if done != asked:

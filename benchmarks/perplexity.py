@@ -40,7 +40,10 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--windows", type=int, default=8, help=f"how many pieces of {WINDOW} tokens to score")
     arguments = parser.parse_args()
-    text = " ".join(arguments.text.read_text().split())
+    try:
+        text = " ".join(arguments.text.read_text("utf-8-sig").split())
+    except (OSError, UnicodeDecodeError) as error:
+        parser.error(f"can't read {arguments.text}: {error}")
     for quantize in (None, "int8"):
         config = ModelConfig(source=arguments.model, max_model_len=WINDOW, quantize=quantize)
         values = asyncio.run(logprobs(config, text, arguments.windows))

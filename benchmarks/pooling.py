@@ -11,7 +11,8 @@ from benchmarks.client import EMBED_MODEL, RERANK_MODEL, Client
 
 EMBEDDERS = {"onnxruntime": libraries.onnx_embedder, "sentence-transformers": libraries.torch_embedder}
 RERANKERS = {"sentence-transformers": libraries.torch_reranker}
-BATCH_SIZES = (1, 4, 8, 16, 32)
+BATCH_SIZES = (1, 2, 4, 8, 16, 32)
+SEARCH_PASSES = 3  # one noisy timing must not hold a peer to a worse batch size
 WORDS = """
     the a of and to in for with on that is was are not by from after before when our your every
     customer invoice order refund parcel account password report meeting contract warehouse delivery
@@ -72,7 +73,8 @@ def _library_rate(name: str, load: Callable[[], libraries.Model], inputs: list[A
 
     if model not in _best_batch_size:
         model(inputs[:16], 4)
-        rates = {size: rate(size) for size in BATCH_SIZES}
+        passes = [{size: rate(size) for size in BATCH_SIZES} for _ in range(SEARCH_PASSES)]
+        rates = {size: max(each[size] for each in passes) for size in BATCH_SIZES}
         _best_batch_size[model] = max(rates, key=rates.__getitem__)
         tried = ", ".join(f"{size}: {value:.1f}/s" for size, value in rates.items())
         print(f"{name} by batch size: {tried}", file=sys.stderr)

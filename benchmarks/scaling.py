@@ -48,6 +48,8 @@ class Point:
 async def scaling(target: Target, loads: Sequence[str], runs: int, seed: int) -> list[Point]:
     if target.pid is None:
         raise BenchmarkError(f"reading {target.name}'s memory needs its pid=")
+    if "tenants" in loads:
+        target.key(10 * LOADS["tenants"][1] - 1)  # too few keys stop the run now, not minutes into it
     random = Random(seed)
     async with Client(target) as client:
         await warm_up(client, random)

@@ -29,7 +29,9 @@ class Target:
         if self.isolation != "keys":
             return self.keys[0] if self.keys else None
         if tenant >= len(self.keys):
-            raise BenchmarkError(f"{self.name} has {len(self.keys)} keys, and this workload needs more")
+            raise BenchmarkError(
+                f"{self.name} has {len(self.keys)} keys, and this needs at least {tenant + 1}"
+            )
         return self.keys[tenant]
 
     def processes(self) -> list[psutil.Process]:

@@ -57,9 +57,17 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, nargs="+", default=[10_000, 50_000])
     parser.add_argument("--tenants", type=int, nargs="+", default=[64, 1024])
     arguments = parser.parse_args()
-    requests = [
-        json.loads(line)["hash_ids"] for line in arguments.trace.read_text().splitlines() if line.strip()
-    ]
+    if min(arguments.tenants) < 1 or min(arguments.blocks) < 2:
+        parser.error("a replay needs at least one tenant and two blocks")
+    try:
+        lines = arguments.trace.read_text("utf-8-sig").splitlines()
+        requests = [json.loads(line)["hash_ids"] for line in lines if line.strip()]
+    except OSError as error:
+        parser.error(str(error))
+    except (ValueError, KeyError, TypeError):
+        parser.error(f"each line of {arguments.trace} must be a JSON object with hash_ids")
+    if not any(requests):
+        parser.error(f"{arguments.trace} has no blocks")
 
     print("| Blocks | Tenants | One shared LRU (leaks) | `pooled` | `reserved` |\n|---|---|---|---|---|")
     for blocks in arguments.blocks:

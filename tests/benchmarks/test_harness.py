@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 from random import Random
 
 import psutil
@@ -141,9 +140,13 @@ async def test_scaling_sends_ten_times_the_load(server):
     assert len({request["key"] for request in server.requests}) == 160
     assert len(server.requests[-1]["prompt"]) == 8000
     assert all(point.peak_mb > 10 for point in points)
-    with pytest.raises(ExceptionGroup) as raised:
-        await scaling(replace(target, keys=KEYS[:16]), ["tenants"], runs=1, seed=1)
-    assert raised.group_contains(BenchmarkError, match="has 16 keys")
+
+
+async def test_scaling_with_too_few_keys_stops_before_it_measures(server):
+    target = server.target(keys=KEYS[:16], isolation="keys", pid=os.getpid())
+    with pytest.raises(BenchmarkError, match="has 16 keys, and this needs at least 160"):
+        await scaling(target, ["queue", "tenants"], runs=1, seed=1)
+    assert not server.requests
 
 
 async def test_other_servers_pause_with_their_workers_and_resume_after_a_failure():
@@ -157,10 +160,11 @@ async def test_other_servers_pause_with_their_workers_and_resume_after_a_failure
             await until_stopped([False, False, True, True])
             raise BenchmarkError
 
-    targets = []
+    shells, targets = [], []
     for name in "ab":
         shell = await asyncio.create_subprocess_shell("sleep 120 & echo; wait", stdout=subprocess.PIPE)
         await shell.stdout.readline()
+        shells.append(shell)
         targets.append(Target(name, pid=shell.pid))
     processes = [process for target in targets for process in target.processes()]
     try:
@@ -170,6 +174,8 @@ async def test_other_servers_pause_with_their_workers_and_resume_after_a_failure
     finally:
         for process in processes:
             process.kill()
+        for shell in shells:
+            await shell.communicate()
 
 
 def test_cpu_time_of_another_program_counts_as_noise():
