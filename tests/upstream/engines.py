@@ -84,8 +84,8 @@ def vllm(checkpoint, folder, *flags):
     return Engine("vllm", [Path(binaries) / "vllm", "serve", checkpoint, *settings, *flags], folder, env)
 
 
-def audit(url, key_a, key_b):
+def audit(url, key_a, key_b, *options):
     command = [sys.executable, "-m", "partywall", "audit", url, "--key-a", key_a, "--key-b", key_b, "--json"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, *options], capture_output=True, text=True)
     assert done.stdout, done.stderr
     return json.loads(done.stdout)["verdict"]

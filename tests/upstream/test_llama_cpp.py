@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
+from partywall.audit.endpoint import Endpoint, Party, open_session
 from partywall.hub import find_checkpoint
 from tests.server import CHAT_MODEL, Server, wait_for
 from tests.upstream.driving import JUDGEMENT, PROMPT, VERDICT
@@ -133,10 +134,19 @@ def test_a_replica_killed_under_load_loses_only_replies_that_had_begun(gguf, tmp
         assert wait_for(lambda: "upstream_down" in server.cli("alerts", "--json").stdout)
 
 
+async def test_the_audit_can_go_on_straight_after_a_stream(llama):
+    body = {"model": "chat", "prompt": "Rain", "max_tokens": 1, "stream": True}
+    async with open_session() as session:
+        endpoint = Endpoint(session, llama.url, Party("A", "one"), Party("B", "another"), 10, lambda: None)
+        for _ in range(10):
+            assert (await endpoint.request(endpoint.a, "/v1/completions", body)).status == 200
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(1500)
 def test_the_audit_finds_the_leak_without_the_gateway_and_none_through_it(gguf, tmp_path):
     with llama_cpp(gguf, tmp_path, *ISOLATING) as llama:
         with Server(tmp_path, config(llama)) as server:
             assert audit(server.url, *server.keys.values()) == "no-leak-found"
-        assert audit(llama.url, "one", "another") == "leak"
+        # With -sps 0 the two slots take turns, so a probe meets its prompt only if both were primed.
+        assert audit(llama.url, "one", "another", "--primes", "2") == "leak"

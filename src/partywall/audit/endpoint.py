@@ -121,6 +121,8 @@ class Endpoint:
         headers = {"Authorization": f"Bearer {party.key}"} if party else {}
         if request_id:
             headers["X-Request-Id"] = request_id
+        if body and body.get("stream"):
+            headers["Connection"] = "close"  # llama.cpp closes it after a stream, and says so only if asked
         for attempt in range(MAX_ATTEMPTS):
             reply = await self._exchange(path, headers, body)
             if party and body:
