@@ -29,10 +29,11 @@ def _prompt(random: Random, size: int) -> tuple[list[Request], int]:
     return [Request(random_tokens(random, size), 1)], 1
 
 
-LOADS: dict[str, tuple[Load, int]] = {
-    "queue": (_queue, 16),
-    "tenants": (_tenants, 16),
-    "prompt": (_prompt, 800),
+# The small size goes first: memory that the large one leaves resident would hide its rise.
+LOADS: dict[str, tuple[Load, tuple[int, int]]] = {
+    "queue": (_queue, (16, 160)),
+    "tenants": (_tenants, (16, 160)),
+    "prompt": (_prompt, (800, 8000)),
 }
 
 
@@ -49,15 +50,15 @@ async def scaling(target: Target, loads: Sequence[str], runs: int, seed: int) ->
     if target.pid is None:
         raise BenchmarkError(f"reading {target.name}'s memory needs its pid=")
     if "tenants" in loads:
-        target.key(10 * LOADS["tenants"][1] - 1)  # too few keys stop the run now, not minutes into it
+        _, sizes = LOADS["tenants"]
+        target.key(max(sizes) - 1)  # too few keys stop the run now, not minutes into it
     random = Random(seed)
     async with Client(target) as client:
         await warm_up(client, random)
     points = []
     for name in loads:
-        load, base = LOADS[name]
-        # The small size goes first: memory that the large one leaves resident would hide its rise.
-        for size in (base, 10 * base):
+        load, sizes = LOADS[name]
+        for size in sizes:
             measured = [await _measure(target, *load(random, size)) for _ in range(runs)]
             seconds, peaks, rises = zip(*measured, strict=True)
             points.append(Point(name, size, list(seconds), max(peaks), max(rises)))
