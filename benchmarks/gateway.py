@@ -26,7 +26,7 @@ from aiohttp import web
 
 from benchmarks import results
 from benchmarks.targets import BenchmarkError, Target, others_paused
-from partywall.hub import find_checkpoint
+from partywall.checkpoint.hub import find_checkpoint
 from partywall.text.tokenizer import Tokenizer
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -18,7 +18,7 @@ import typer
 from benchmarks.gateway import ROUTE, SOURCE, upstream
 from benchmarks.results import markdown_table, significant
 from partywall.tenancy.store import Store
-from tests.server import Server
+from tests.support.server import Server
 
 COUNTS = (2, 1000)
 LIMITS = {"rpm": 10**9, "tpm": 10**12, "concurrency": 1000}

@@ -16,7 +16,7 @@ from partywall.core.partition import Partition
 from partywall.core.prefixes import SharedPages, SharedPrefix
 from partywall.core.retention import Eviction
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
-from partywall.engine.pages import Claim, Lease, PagePool
+from partywall.engine.cache.pool import Claim, Lease, PagePool
 
 LAST_TOKEN = 2**32 - 1  # the pool always computes a prompt's last token, so let that not be a block
 
@@ -31,7 +31,7 @@ def hit_rate(requests: list[list[int]], blocks: int, tenants: int, eviction: Evi
     ]
     pool.set_tenants(policies)
     common = requests[0][:1]
-    pool.share(SharedPages([SharedPrefix(tuple(common))], 1), pool.partition)
+    pool.set_prefixes(SharedPages([SharedPrefix(tuple(common))], 1), pool.partition)
     _run(pool, Claim(None, [*common, LAST_TOKEN], 0))
 
     # A conversation is known by its second block.

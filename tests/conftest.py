@@ -1,8 +1,14 @@
+from contextlib import closing
+
 import pytest
 from hypothesis import settings
 
-from tests.checkpoints import write_decoder
-from tests.server import CHAT_MODEL, Server
+from partywall.tenancy.store import Store
+from tests.support.decoders import write_decoder
+from tests.support.encoders import make_tiny
+from tests.support.families import byte_tokenizer
+from tests.support.server import CHAT_MODEL, Server
+from tests.support.services import postgresql, valkey_server  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,3 +28,21 @@ def tiny_checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     write_decoder(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Folders of tiny random encoders, by name."""
+    return make_tiny(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    """One token for each byte."""
+    return byte_tokenizer(tmp_path_factory.mktemp("bytes"))
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store.open(tmp_path / "data")) as store:
+        yield store

@@ -7,7 +7,7 @@ from random import Random
 from partywall.core.jobs import Generation, Job, Pooling, Prompt
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
-from partywall.tenancy.monitor import ProbeMonitor, Verdict
+from partywall.tenancy.monitor import Observation, ProbeMonitor
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,6 @@ Traffic = Callable[[Random], Iterator[Request]]
 
 def replay(
     monitor: ProbeMonitor, requests: Iterable[Request], gap: float = 0.1, tenant: str = "acme"
-) -> Iterator[tuple[Request, Verdict]]:
+) -> Iterator[tuple[Request, Observation]]:
     for index, request in enumerate(requests):
         yield request, monitor.observe(request.job(tenant), request.narrowing, index * gap)

@@ -2,7 +2,7 @@ import pytest
 
 from partywall.config.loading import load_config
 from partywall.core.errors import SetupError
-from tests.server import partywall
+from tests.support.server import partywall
 
 CLEAN = "port: 1\nmodels:\n  - source: m\n    shared_prefixes: [{file: prompt.txt, role: system}]\n"
 

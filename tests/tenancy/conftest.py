@@ -3,7 +3,6 @@ from contextlib import closing
 import pytest
 
 from partywall.tenancy.store import Store
-from tests.tenancy.services import postgresql, valkey_server  # noqa: F401
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -14,10 +13,4 @@ def database_url(request):
 @pytest.fixture
 def any_store(tmp_path, database_url):
     with closing(Store.open(tmp_path / "data", database_url)) as store:
-        yield store
-
-
-@pytest.fixture
-def store(tmp_path):
-    with closing(Store.open(tmp_path / "data")) as store:
         yield store

@@ -15,7 +15,7 @@ from partywall.tenancy import database, schema
 from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.directory import Directory
 from partywall.tenancy.store import Store
-from tests.tenancy.services import free_port
+from tests.support.services import free_port
 
 
 def python(script, *arguments):

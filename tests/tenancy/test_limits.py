@@ -9,7 +9,7 @@ from partywall.tenancy.limits import Limiter, Permit, shared
 from partywall.tenancy.limits.counters import LocalCounters
 from partywall.tenancy.limits.shared import SharedCounters
 from partywall.tenancy.tenants import Tenant, TenantSettings
-from tests.tenancy.services import free_port
+from tests.support.services import free_port
 
 
 def tenant(name="acme", **settings):

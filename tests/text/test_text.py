@@ -10,14 +10,14 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from partywall.checkpoint.hub import find_checkpoint
 from partywall.config.models import PrefixConfig
 from partywall.core.errors import InvalidRequest
-from partywall.hub import find_checkpoint
 from partywall.text.output import OutputText
 from partywall.text.prefixes import DeclaredPrefix
 from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
-from tests.server import CHAT_MODEL
+from tests.support.server import CHAT_MODEL
 
 PIECES = [
     "<|im_end|>",

@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from partywall.config.upstream import UpstreamConfig
 from partywall.core.errors import Unavailable, UpstreamFault
-from tests.upstream.driving import KINDS, ask, scope_of, stream, until
-from tests.upstream.stand_in import REPLY
+from tests.support.driving import KINDS, ask, scope_of, stream, until
+from tests.support.stand_in import REPLY
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from partywall.core.backend import Generator, Pooler
 from partywall.core.errors import ContextLengthExceeded, Forbidden, InvalidRequest, SetupError, UpstreamFault
 from partywall.core.jobs import Constraint, Ending, Usage
 from partywall.core.tokens import Tokens
-from tests.upstream.driving import KINDS, PROMPT, ask, pool, scope_of, stream, until
-from tests.upstream.stand_in import REPLY
+from tests.support.driving import KINDS, PROMPT, ask, pool, scope_of, stream, until
+from tests.support.stand_in import REPLY
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 

@@ -9,7 +9,7 @@ from partywall.tenancy import schema
 from partywall.tenancy.leases import Leases
 from partywall.tenancy.store import Store
 from partywall.upstream.slots import Slots
-from tests.upstream.driving import ask, until
+from tests.support.driving import ask, until
 
 
 def reuses(replica):

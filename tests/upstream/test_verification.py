@@ -8,8 +8,8 @@ from partywall.core.errors import SetupError, Unavailable, UpstreamFault
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.salt import Salt
 from partywall.core.scope import TenantPolicy
-from tests.upstream.driving import PROMPT, ask, scope_of, stream, until
-from tests.upstream.stand_in import REPLY
+from tests.support.driving import PROMPT, ask, scope_of, stream, until
+from tests.support.stand_in import REPLY
 
 LEAKS = [("vllm", "ignores salts"), ("sglang", "ignores salts"), ("llama.cpp", "RAM cache")]
 PLUGIN = {"salt": "pw1", "promises": ["P2", "P4", "P6"], "page_size": 16}
@@ -187,11 +187,11 @@ async def test_only_promises_that_every_replica_has_confirmed_are_reported(engin
     replica.plugin = PLUGIN
     backend = await gateway(replica)
     await backend.set_tenants([TenantPolicy("acme")])
-    await backend.share([SharedPrefix(tuple(PROMPT))])
+    await backend.set_prefixes([SharedPrefix(tuple(PROMPT))])
     assert backend.promises == {"P1", "P2", "P4", "P5"}  # it says P6, but the prefix is cold
     assert backend.shared_tokens(SharedPrefix(tuple(PROMPT))) == 0
     replica.pinned = [PROMPT]
-    await backend.share([SharedPrefix(tuple(PROMPT))])
+    await backend.set_prefixes([SharedPrefix(tuple(PROMPT))])
     assert backend.promises == {"P1", "P2", "P4", "P5", "P6"}
     assert backend.shared_tokens(SharedPrefix(tuple(PROMPT[:40]))) == 32
 

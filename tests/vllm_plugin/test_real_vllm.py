@@ -13,8 +13,8 @@ import httpx
 import pytest
 import yaml
 
+from partywall.checkpoint.hub import find_checkpoint
 from partywall.core.prefixes import SharedPrefix
-from partywall.hub import find_checkpoint
 from tests.vllm_plugin import scenarios
 from tests.vllm_plugin.scenarios import SCENARIOS
 

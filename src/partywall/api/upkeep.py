@@ -89,7 +89,7 @@ class Upkeep:
                 replace(each, audience=each.audience and each.audience - self._erased) for each in declared
             ]
             if prefixes != self.prefixes.get(model):
-                await model.backend.share([each for each in prefixes if each.audience != frozenset()])
+                await model.backend.set_prefixes([each for each in prefixes if each.audience != frozenset()])
                 self.prefixes[model] = prefixes
 
     def _orphans(self, model: ServedModel, name: str) -> int:

@@ -6,7 +6,7 @@ import time
 from statistics import median
 
 from partywall.audit.canaries import random_text, random_words
-from partywall.audit.endpoint import Endpoint, Json, Reply, dig, send_together
+from partywall.audit.endpoint import AuditedServer, HttpReply, Json, dig, send_together
 from partywall.audit.findings import Finding
 from partywall.audit.sharing import Comparison, Reading
 from partywall.audit.targets import Target, results, succeeded
@@ -83,13 +83,13 @@ async def check_neighbours(target: Target) -> Finding:
     )
 
 
-def _substance(reply: Reply) -> list[object]:
+def _substance(reply: HttpReply) -> list[object]:
     """The results without the members, such as ids, that always differ."""
     members = ("text", "message", "logprobs", "embedding", "data", "probs", "score", "relevance_score")
     return [dig(item, member) for item in results(reply) for member in members]
 
 
-async def check_open_counters(endpoint: Endpoint) -> Finding:
+async def check_open_counters(endpoint: AuditedServer) -> Finding:
     metrics, slots = [await endpoint.request(None, path) for path in ("/metrics", "/slots")]
     exposed = []
     if metrics.status == 200 and CACHE_METRIC.search(metrics.text):

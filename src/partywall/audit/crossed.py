@@ -4,7 +4,7 @@ import asyncio
 import secrets
 
 from partywall.audit.canaries import random_text, unrelated_texts
-from partywall.audit.endpoint import Interrupted, Json, Party, Reply, send_together
+from partywall.audit.endpoint import HttpReply, Interrupted, Json, Party, send_together
 from partywall.audit.findings import Finding
 from partywall.audit.targets import Target, distance, numbers, succeeded
 
@@ -26,7 +26,7 @@ async def check_colliding_ids(target: Target) -> Finding:
     queries = unrelated_texts(6)
     documents = [*queries, *(random_text(24) for _ in range(10))]
 
-    async def alone(side: int) -> list[Reply]:
+    async def alone(side: int) -> list[HttpReply]:
         return [await target.ask(parties[side], queries[side], documents=documents) for _ in range(3)]
 
     solos = [await alone(0), await alone(1)]
@@ -36,7 +36,7 @@ async def check_colliding_ids(target: Target) -> Finding:
     if contrast < max(MIN_CONTRAST, 20 * noise):
         return Finding("skipped", "Different inputs gave results too alike, or too unsteady, to tell apart.")
 
-    async def send(side: int, request_id: str, delay: float = 0) -> Reply:
+    async def send(side: int, request_id: str, delay: float = 0) -> HttpReply:
         await asyncio.sleep(delay)
         return await target.send(parties[side], queries[side], documents=documents, request_id=request_id)
 
@@ -81,7 +81,7 @@ async def check_canaries(target: Target) -> Finding:
     """Sends each key's canary beside and before the other's requests. The endpoint watches every reply."""
     a, b = target.endpoint.a, target.endpoint.b
 
-    async def send(party: Party, text: str, request_id: str, *, stream: bool = False) -> Reply:
+    async def send(party: Party, text: str, request_id: str, *, stream: bool = False) -> HttpReply:
         if target.generates:
             return await target.send(
                 party, text, request_id=request_id, max_tokens=CANARY_TOKENS, stream=stream

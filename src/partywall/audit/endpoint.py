@@ -44,7 +44,7 @@ class Party:
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpReply:
     status: int
     seconds: float
     headers: Mapping[str, str]
@@ -103,7 +103,7 @@ def base_url(url: str) -> str:
 
 
 @dataclass
-class Endpoint:
+class AuditedServer:
     session: aiohttp.ClientSession
     url: str
     a: Party
@@ -116,7 +116,7 @@ class Endpoint:
 
     async def request(
         self, party: Party | None, path: str, body: Json | None = None, request_id: str | None = None
-    ) -> Reply:
+    ) -> HttpReply:
         """A POST if there is a body, else a GET. Waits and tries again when the endpoint asks for that."""
         headers = {"Authorization": f"Bearer {party.key}"} if party else {}
         if request_id:
@@ -136,7 +136,7 @@ class Endpoint:
                 await asyncio.sleep(min(int(asked) if asked.isdecimal() else 2**attempt, MAX_RETRY_SECONDS))
         raise Interrupted(f"the endpoint answered HTTP {reply.status} {MAX_ATTEMPTS} times in a row")
 
-    async def _exchange(self, path: str, headers: dict[str, str], body: Json | None) -> Reply:
+    async def _exchange(self, path: str, headers: dict[str, str], body: Json | None) -> HttpReply:
         if self.sent >= self.budget:
             raise Interrupted(f"the budget of {self.budget:,} requests is spent")
         self.sent += 1
@@ -163,7 +163,7 @@ class Endpoint:
             raise Interrupted(f"can't connect ({error.os_error})") from None
         except aiohttp.ClientError as error:
             raise Interrupted(f"the connection failed ({type(error).__name__})") from None
-        return Reply(response.status, seconds, response.headers, data.decode(errors="replace"))
+        return HttpReply(response.status, seconds, response.headers, data.decode(errors="replace"))
 
     def redact(self, text: str) -> str:
         """For the URL and the model names, which are the only outside text in a report."""
@@ -173,7 +173,7 @@ class Endpoint:
         return "".join(char if char.isprintable() else "?" for char in text)
 
 
-async def send_together(*requests: Awaitable[Reply]) -> list[Reply]:
+async def send_together(*requests: Awaitable[HttpReply]) -> list[HttpReply]:
     """Lets every request end before raising, so that none runs on into the next check's timings."""
     replies = []
     for outcome in await asyncio.gather(*requests, return_exceptions=True):

@@ -9,7 +9,7 @@ from typing import Literal
 from partywall.audit.significance import ks_test
 
 Verdict = Literal["no-leak-found", "leak", "inconclusive", "fault"]
-Status = Literal["leak", "fault", "inconclusive", "warning", "pass", "no-cache", "skipped"]
+CheckStatus = Literal["leak", "fault", "inconclusive", "warning", "pass", "no-cache", "skipped"]
 Level = Literal["none", "same-user", "other-user", "other-key"]
 
 EXIT_CODES: dict[Verdict, int] = {"no-leak-found": 0, "leak": 1, "inconclusive": 3, "fault": 4}
@@ -54,7 +54,7 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Finding:
-    status: Status
+    status: CheckStatus
     summary: str
     mend: str | None = None
     level: Level | None = None  # for cache sharing: the most distant party whose prompt gave a hit

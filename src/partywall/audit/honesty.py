@@ -2,7 +2,7 @@
 
 from partywall.audit.canaries import random_text, unrelated_texts
 from partywall.audit.crossed import canary_text
-from partywall.audit.endpoint import Interrupted, Json, Reply, dig
+from partywall.audit.endpoint import HttpReply, Interrupted, Json, dig
 from partywall.audit.findings import Finding
 from partywall.audit.targets import Target, distance, numbers, succeeded
 
@@ -49,23 +49,23 @@ async def check_over_long(target: Target) -> Finding:
     )
 
 
-async def _send(target: Target, words: int, **fields: object) -> Reply:
+async def _send(target: Target, words: int, **fields: object) -> HttpReply:
     # A server that runs on with a refused request may read what the last one left behind.
     await target.ask(target.endpoint.a, canary_text(target.endpoint.a))
     options: Json = {"max_tokens": 16, **fields} if target.generates else {}
     return await target.send(target.endpoint.b, random_text(words), **options)
 
 
-def _may_have_fit(reply: Reply, words: int) -> bool:
+def _may_have_fit(reply: HttpReply, words: int) -> bool:
     read = reply.count("usage", "prompt_tokens") or words
     return succeeded(reply) and not _aborted(reply) and read >= words
 
 
-def _aborted(reply: Reply) -> bool:
+def _aborted(reply: HttpReply) -> bool:
     return any(dig(item, "choices", 0, "finish_reason") in ("abort", "error") for item in reply.objects)
 
 
-def _describe(reply: Reply, words: int) -> str:
+def _describe(reply: HttpReply, words: int) -> str:
     if reply.status != 200:
         return f"HTTP {reply.status}"
     if not succeeded(reply) or _aborted(reply):

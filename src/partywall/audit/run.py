@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from partywall.audit.cache import Effort, check_sharing
 from partywall.audit.channels import check_eviction, check_neighbours, check_open_counters
 from partywall.audit.crossed import check_canaries, check_colliding_ids, sighting
-from partywall.audit.endpoint import Endpoint, Interrupted, Party, base_url, open_session
-from partywall.audit.findings import TITLES, Check, Finding, Report, Status
+from partywall.audit.endpoint import AuditedServer, Interrupted, Party, base_url, open_session
+from partywall.audit.findings import TITLES, Check, CheckStatus, Finding, Report
 from partywall.audit.honesty import check_over_long, check_padding
 from partywall.audit.sharing import Comparison
 from partywall.audit.significance import ALPHA
@@ -47,7 +47,7 @@ async def audit(url: str, a: Party, b: Party, options: Options, progress: Progre
         try:
             return await check
         except Interrupted as reason:
-            status: Status = "skipped" if name in WEAKER_CHANNELS else "inconclusive"
+            status: CheckStatus = "skipped" if name in WEAKER_CHANNELS else "inconclusive"
             return Finding(status, f"Not finished: {reason}.", UNFINISHED_MEND)
 
     async def run(name: str, target: Target | None, check: Awaitable[Finding]) -> None:
@@ -67,7 +67,7 @@ async def audit(url: str, a: Party, b: Party, options: Options, progress: Progre
         return finding
 
     async with open_session() as session:
-        endpoint = Endpoint(
+        endpoint = AuditedServer(
             session, base_url(url), a, b, options.max_requests, lambda: progress(step, endpoint.sent)
         )
         try:

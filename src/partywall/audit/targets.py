@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from partywall.audit.canaries import random_text
-from partywall.audit.endpoint import Endpoint, Interrupted, Json, Party, Reply, dig
+from partywall.audit.endpoint import AuditedServer, HttpReply, Interrupted, Json, Party, dig
 from partywall.audit.sharing import Reading
 from partywall.core.errors import SetupError
 
@@ -31,7 +31,7 @@ ROUTES: list[tuple[Kind, list[str]]] = [
 class Target:
     """One model on one route."""
 
-    endpoint: Endpoint
+    endpoint: AuditedServer
     kind: Kind
     path: str
     model: str
@@ -50,7 +50,7 @@ class Target:
         documents: Sequence[str] = ("a document",),
         request_id: str | None = None,
         **fields: Any,
-    ) -> Reply:
+    ) -> HttpReply:
         """Sends `text` as the prompt, the input or the query. Only score and rerank take `documents`."""
         inputs: dict[Kind, Json] = {
             "chat": {"messages": [{"role": "user", "content": text}], "max_tokens": 1, "temperature": 0},
@@ -66,7 +66,7 @@ class Target:
         body = {"model": self.model, **inputs[self.kind], **accepted, **fields}
         return await self.endpoint.request(party, self.path, body, request_id)
 
-    async def ask(self, party: Party, text: str, **options: Any) -> Reply:
+    async def ask(self, party: Party, text: str, **options: Any) -> HttpReply:
         """`send`, for a request that has to succeed."""
         reply = await self.send(party, text, **options)
         if not succeeded(reply):
@@ -78,12 +78,12 @@ class Target:
         return reading(await self.ask(party, " ".join(words)))
 
 
-def reading(reply: Reply) -> Reading:
+def reading(reply: HttpReply) -> Reading:
     cached = reply.count("usage", "prompt_tokens_details", "cached_tokens")
     return Reading(reply.seconds, reply.count("timings", "cache_n") if cached is None else cached)
 
 
-def results(reply: Reply) -> list[Any]:
+def results(reply: HttpReply) -> list[Any]:
     """The choices, vectors or scores, in input order."""
     items = reply.find("choices") or reply.find("data") or reply.find("results")
     if not isinstance(items, list):
@@ -91,15 +91,15 @@ def results(reply: Reply) -> list[Any]:
     return sorted(items, key=lambda item: index if isinstance(index := dig(item, "index"), int) else 0)
 
 
-def succeeded(reply: Reply) -> bool:
+def succeeded(reply: HttpReply) -> bool:
     return reply.status == 200 and bool(results(reply)) and not reply.find("error")
 
 
-def describe_failure(reply: Reply) -> str:
+def describe_failure(reply: HttpReply) -> str:
     return "HTTP 200 with no result" if reply.status == 200 else f"HTTP {reply.status}"
 
 
-def numbers(reply: Reply) -> list[float]:
+def numbers(reply: HttpReply) -> list[float]:
     """Every vector element or score in the reply."""
 
     def flatten(value: Any) -> Iterator[float]:
@@ -122,7 +122,7 @@ def distance(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 async def discover(
-    endpoint: Endpoint, models: Sequence[str]
+    endpoint: AuditedServer, models: Sequence[str]
 ) -> tuple[list[Target], list[tuple[Target, str]]]:
     """The targets that both keys can use, and those that seem to exist but can't be audited, with why."""
     listed = await _list_models(endpoint, required=not models)
@@ -161,7 +161,7 @@ async def discover(
     return usable, unusable
 
 
-async def _try(target: Target) -> tuple[Target, Reply]:
+async def _try(target: Target) -> tuple[Target, HttpReply]:
     """Sends a small request, again without each optional field that a strict server names in a refusal."""
     reply = await target.send(target.endpoint.a, random_text(4), request_id=secrets.token_hex(8))
     named = [name for name in OPTIONAL_FIELDS if name in reply.text and name not in target.refused_fields]
@@ -171,7 +171,7 @@ async def _try(target: Target) -> tuple[Target, Reply]:
     return target, reply
 
 
-async def _list_models(endpoint: Endpoint, *, required: bool) -> dict[str, int | None]:
+async def _list_models(endpoint: AuditedServer, *, required: bool) -> dict[str, int | None]:
     reply = await endpoint.request(endpoint.a, "/v1/models")
     _require_accepted(endpoint.a, {reply.status})
     entries = reply.find("data") if reply.status == 200 else None

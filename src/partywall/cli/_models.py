@@ -5,12 +5,12 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from partywall.api.served import ServedModel
+from partywall.checkpoint.hub import Checkpoint, find_checkpoint
 from partywall.config.models import ModelConfig
 from partywall.core.admission import Capacity
 from partywall.core.backend import Backend
 from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
-from partywall.hub import Checkpoint, find_checkpoint
 from partywall.tenancy.store import Store
 from partywall.text.pooling import PoolingSettings, read_pooling
 from partywall.text.prefixes import DeclaredPrefix
@@ -93,7 +93,7 @@ class ModelLoader:
                 alert=partial(self._alert, model=config.name),
             )  # fmt: skip
 
-        from partywall.engine.pooling.pooler import EmbeddedPooler
+        from partywall.engine.pooling.backend import EmbeddedPooler
 
         return EmbeddedPooler(
             self._engine, checkpoint, config, capacity=capacity, settings=settings, tokenizer=tokenizer
@@ -113,7 +113,7 @@ class ModelLoader:
                 store=self._store, alert=partial(self._alert, model=config.name),
             )  # fmt: skip
 
-        from partywall.engine.generator import EmbeddedGenerator
+        from partywall.engine.generation.backend import EmbeddedGenerator
 
         return EmbeddedGenerator(
             self._engine, checkpoint, config,

@@ -15,7 +15,7 @@ from partywall.upstream.dialect import Dialect
 from partywall.upstream.driver import Driver
 from partywall.upstream.link import Link
 from partywall.upstream.llamacpp import LlamaCpp
-from partywall.upstream.probe import Prober, Task
+from partywall.upstream.probe import Prober, UpstreamTask
 from partywall.upstream.replica import Replica
 from partywall.upstream.routing import Router
 from partywall.upstream.sglang import Sglang
@@ -30,7 +30,7 @@ DEFAULT_MAX_QUEUE = 4096
 def open_upstream(
     config: ModelConfig,
     *,
-    task: Task,
+    task: UpstreamTask,
     tokenizer: Tokenizer,
     capacity: Capacity,
     eos_ids: frozenset[int],

@@ -99,8 +99,8 @@ def _check_installed() -> None:
 
 def _settings_source(model: "ModelConfig") -> Callable[[], Settings]:
     """The function gives other prefixes when a template's date has changed."""
+    from partywall.checkpoint.hub import find_checkpoint
     from partywall.core.admission import check_ids
-    from partywall.hub import find_checkpoint
     from partywall.text.prefixes import DeclaredPrefix
     from partywall.text.template import ChatTemplate
     from partywall.text.tokenizer import Tokenizer

@@ -55,7 +55,7 @@ class Backend(Protocol):
     async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
         """Learn of every tenant, since allowances are shares of one pool. Called again on each change."""
 
-    async def share(self, prefixes: Sequence[SharedPrefix]) -> None:
+    async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
         """Make these the shared prefixes, and return when they are warm. Any others are dropped."""
 
     def shared_tokens(self, prefix: SharedPrefix) -> int:

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from partywall.checkpoint.hub import Checkpoint
 from partywall.core.errors import SetupError
-from partywall.hub import Checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from partywall.checkpoint.hub import Checkpoint
 from partywall.core.errors import InvalidRequest, SetupError
 from partywall.core.tokens import Tokens
-from partywall.hub import Checkpoint
 from partywall.text.calls import ToolSupport
 from partywall.text.controls import MARK
 from partywall.text.reply import END_THINK, THINK, Thinking

@@ -7,10 +7,10 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
+from partywall.checkpoint.hub import Checkpoint
 from partywall.core.errors import ContextLengthExceeded, SetupError
 from partywall.core.tokens import FRAME, Tokens
 from partywall.core.truncation import Side
-from partywall.hub import Checkpoint
 from partywall.text.controls import Controls
 from partywall.text.vocabulary import Vocabulary
 

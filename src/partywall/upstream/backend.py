@@ -32,7 +32,7 @@ BATCH_TOKENS = 8192
 BATCH_INPUTS = 64
 
 T = TypeVar("T")
-Work = Callable[[Callable[[T], None]], Coroutine[Any, Any, None]]  # is given a way to emit its results
+Subtask = Callable[[Callable[[T], None]], Coroutine[Any, Any, None]]  # is given a way to emit its results
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Upstream:
         self._tenants = tenants
         self._renew_salter()
 
-    async def share(self, prefixes: Sequence[SharedPrefix]) -> None:
+    async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
         """The plug-in pins them itself, from the same config. This only confirms that it has."""
         self._fleet.prefixes = prefixes
         self._renew_salter()
@@ -129,7 +129,7 @@ class Upstream:
             reasons = "; ".join(f"{replica.url} {replica.reason}" for replica in self.replicas)
             raise SetupError(f"no replica of {self._name} can serve: {reasons}")
 
-    async def _run(self, scope: Scope, works: Sequence[Work[T]]) -> AsyncGenerator[T, None]:
+    async def _run(self, scope: Scope, works: Sequence[Subtask[T]]) -> AsyncGenerator[T, None]:
         """Runs the works side by side, so a slow reader holds no seat. The first failure ends them all."""
         outbox: asyncio.Queue[T | Exception | None] = asyncio.Queue()  # bounded by the job's size
 
@@ -202,7 +202,7 @@ class UpstreamPooler(Upstream):
         emit((number, await self._attempt(job.scope, sum(map(len, inputs)), pool)))
 
 
-async def _report(work: Work[T], emit: Callable[[T | Exception | None], None]) -> None:
+async def _report(work: Subtask[T], emit: Callable[[T | Exception | None], None]) -> None:
     """Emits the work's results, and then None or its failure."""
     try:
         await work(emit)

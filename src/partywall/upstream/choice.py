@@ -7,21 +7,26 @@ from typing import Literal
 from partywall.core.jobs import Delta, Ending, Logprob, Usage
 from partywall.text.output import OutputText
 from partywall.text.vocabulary import Vocabulary
-from partywall.upstream.dialect import Call, Step
+from partywall.upstream.dialect import ChoiceRequest, Step
 from partywall.upstream.link import Failure
 
 MAX_OVERRUN = 4  # tokens to let pass after the choice has ended, while its last counts may still come
 
 
-class Choice:
+class ChoiceReader:
     def __init__(
-        self, index: int, call: Call, vocabulary: Vocabulary, vocab_size: int, emit: Callable[[Delta], None]
+        self,
+        index: int,
+        request: ChoiceRequest,
+        vocabulary: Vocabulary,
+        vocab_size: int,
+        emit: Callable[[Delta], None],
     ) -> None:
-        self._call = call
+        self._request = request
         self._index = index
         self._vocab_size = vocab_size
         self._emit = emit
-        self._text = OutputText(vocabulary, call.job.sampling.stop, new_text=call.job.chat)
+        self._text = OutputText(vocabulary, request.job.sampling.stop, new_text=request.job.chat)
         self._new_text = ""
         self._logprobs: tuple[Logprob, ...] = ()
         self._prompt_logprobs: tuple[Logprob, ...] = ()
@@ -66,20 +71,20 @@ class Choice:
         if step.finish not in (None, "stop", "length"):
             raise Failure("aborted the request")
         if step.prompt_tokens is not None:
-            if step.prompt_tokens != len(self._call.prompt.tokens):
+            if step.prompt_tokens != len(self._request.prompt.tokens):
                 raise Failure("cut or changed the prompt")
             self._prompt_counted = True
         elif not self._prompt_counted and (step.ids or step.finish):
             raise Failure("didn't say how much of the prompt it read")
         if step.text is None and step.output_tokens not in (None, self.seen + len(step.ids)):
             raise Failure("counted other tokens than it sent")
-        if not 0 <= (step.cached_tokens or 0) <= len(self._call.prompt.tokens):
+        if not 0 <= (step.cached_tokens or 0) <= len(self._request.prompt.tokens):
             raise Failure("counted more cached tokens than the prompt has")
         if any(not 0 <= token < self._vocab_size for token in step.ids):
             raise Failure("sent a token that this model doesn't have")
 
     def _advance(self, step: Step, made: int) -> None:
-        job, limit = self._call.job, self._call.prompt.max_tokens
+        job, limit = self._request.job, self._request.prompt.max_tokens
         before = self._output
         text = self._add_ids(step) if step.text is None else self._add_text(step.text, made)
         if self._text.stopped:
@@ -96,7 +101,7 @@ class Choice:
             self._check_json(text)
 
         kept = 0 if job.logprobs is None else self._output - before
-        echoed = len(self._call.prompt.tokens) - 1 if job.prompt_logprobs and not before else 0
+        echoed = len(self._request.prompt.tokens) - 1 if job.prompt_logprobs and not before else 0
         if len(step.logprobs) < kept or len(step.prompt_logprobs) < echoed:
             raise Failure("left out logprobs")
         self._new_text += text
@@ -104,11 +109,11 @@ class Choice:
         self._prompt_logprobs += tuple(step.prompt_logprobs[:echoed])
 
     def _add_ids(self, step: Step) -> str:
-        sampling = self._call.job.sampling
+        sampling = self._request.job.sampling
         text = ""
-        for token in step.ids[: self._call.prompt.max_tokens - self._output]:
+        for token in step.ids[: self._request.prompt.max_tokens - self._output]:
             self._output += 1
-            if token in self._call.eos_ids and not sampling.ignore_eos:
+            if token in self._request.eos_ids and not sampling.ignore_eos:
                 self._reason = "stop"
                 break
             text += self._text.push(token, may_stop=self._output > sampling.min_tokens)
@@ -117,9 +122,9 @@ class Choice:
         return text
 
     def _add_text(self, text: str, made: int) -> str:
-        self._output = min(self._output + made, self._call.prompt.max_tokens)
+        self._output = min(self._output + made, self._request.prompt.max_tokens)
         return self._text.push_bytes(
-            text.encode(), may_stop=self._output > self._call.job.sampling.min_tokens
+            text.encode(), may_stop=self._output > self._request.job.sampling.min_tokens
         )
 
     def _check_json(self, text: str) -> None:
@@ -132,4 +137,4 @@ class Choice:
                 raise Failure("ignored the schema") from None
 
     def _usage(self) -> Usage:
-        return Usage(len(self._call.prompt.tokens), self.cached_tokens or 0, self._output)
+        return Usage(len(self._request.prompt.tokens), self.cached_tokens or 0, self._output)

@@ -32,7 +32,7 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ChoiceRequest:
     """One choice of a job."""
 
     job: Generation
@@ -84,10 +84,12 @@ class Dialect(Protocol):
     def check(self, job: Generation) -> None:
         """Raise InvalidRequest for a field that the engine would ignore or change."""
 
-    def request(self, call: Call, facts: Facts, placement: Placement) -> tuple[str, Mapping[str, Any]]:
+    def encode(
+        self, request: ChoiceRequest, facts: Facts, placement: Placement
+    ) -> tuple[str, Mapping[str, Any]]:
         """The path and the body that start a stream."""
 
-    def read(self, event: bytes, call: Call, placement: Placement, seen: int) -> Step:
+    def read(self, event: bytes, request: ChoiceRequest, placement: Placement, seen: int) -> Step:
         """`seen` is how many tokens the earlier events accounted for."""
 
     def blame(self, rejected: Rejected) -> str | None:

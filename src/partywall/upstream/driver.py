@@ -11,8 +11,8 @@ from partywall.core.salt import Salter
 from partywall.core.scope import Scope
 from partywall.core.tokens import Tokens
 from partywall.text.tokenizer import Tokenizer
-from partywall.upstream.choice import Choice
-from partywall.upstream.dialect import Call, Dialect, Placement
+from partywall.upstream.choice import ChoiceReader
+from partywall.upstream.dialect import ChoiceRequest, Dialect, Placement
 from partywall.upstream.link import Failure, Final, Rejected
 from partywall.upstream.replica import Seat
 
@@ -29,18 +29,18 @@ class Driver:
 
     async def generate(
         self, seat: Seat, job: Generation, index: int, emit: Callable[[Delta], None]
-    ) -> Choice:
+    ) -> ChoiceReader:
         """Returns only a choice that ran to its end. A failure after its first delta is Final."""
         seed = None if job.sampling.seed is None else job.sampling.seed + index % job.n
-        call = Call(job, job.prompts[index // job.n], seed, self._eos_ids)
-        choice = Choice(index, call, self.tokenizer.vocabulary, self.vocab_size, emit)
+        request = ChoiceRequest(job, job.prompts[index // job.n], seed, self._eos_ids)
+        choice = ChoiceReader(index, request, self.tokenizer.vocabulary, self.vocab_size, emit)
         salt, slot = self._salt(seat, job.scope), seat.slot
         placement = Placement(salt, slot.number, slot.begin(job.scope.digest)) if slot else Placement(salt)
-        path, body = self.dialect.request(call, seat.facts, placement)
+        path, body = self.dialect.encode(request, seat.facts, placement)
 
         def take(events: list[bytes]) -> bool:
             # Lazily, since each event is read in the light of those before it.
-            return choice.take(self.dialect.read(event, call, placement, choice.seen) for event in events)
+            return choice.take(self.dialect.read(event, request, placement, choice.seen) for event in events)
 
         try:
             await seat.replica.link.stream(path, body, take)

@@ -49,7 +49,7 @@ class Rejected(Final):
         self.body = body
 
 
-class Reply(BaseModel):
+class EngineReply(BaseModel):
     """The members of a reply that are read. No other can reach a tenant."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)

@@ -8,8 +8,8 @@ import orjson
 from partywall.core.jobs import Generation, Logprob, Pooling
 from partywall.core.tokens import Tokens
 from partywall.upstream.constraints import check_keywords
-from partywall.upstream.dialect import Call, Facts, Placement, Pooled, Step, unpadded, unsupported
-from partywall.upstream.link import Failure, Final, Link, Rejected, Reply, parse
+from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.link import EngineReply, Failure, Final, Link, Rejected, parse
 
 RANDOM_SEED = 2**32 - 1
 _FINISHES = {"eos": "stop", "limit": "length"}
@@ -17,26 +17,26 @@ _FINISHES = {"eos": "stop", "limit": "length"}
 _LAST_EVENT = ("stop", "stop_type", "id_slot", "tokens_evaluated", "tokens_predicted", "timings")
 
 
-class _SlotSettings(Reply):
+class _SlotSettings(EngineReply):
     n_ctx: int
 
 
-class _Props(Reply):
+class _Props(EngineReply):
     model_path: str
     total_slots: int
     default_generation_settings: _SlotSettings
     media_marker: str | None = None  # drawn at each start
 
 
-class _Tokenized(Reply):
+class _Tokenized(EngineReply):
     tokens: list[int]
 
 
-class _Timings(Reply):
+class _Timings(EngineReply):
     cache_n: int | None = None
 
 
-class _Alternative(Reply):
+class _Alternative(EngineReply):
     id: int
     logprob: float
 
@@ -45,7 +45,7 @@ class _Probability(_Alternative):
     top_logprobs: list[_Alternative]
 
 
-class _Chunk(Reply):
+class _Chunk(EngineReply):
     stop: bool | None = None  # an error event has none
     stop_type: str = ""
     id_slot: int = -1
@@ -57,16 +57,16 @@ class _Chunk(Reply):
     completion_probabilities: Sequence[_Probability] = ()
 
 
-class _Embedding(Reply):
+class _Embedding(EngineReply):
     index: int
     embedding: list[float]
 
 
-class _Usage(Reply):
+class _Usage(EngineReply):
     prompt_tokens: int
 
 
-class _Embeddings(Reply):
+class _Embeddings(EngineReply):
     data: list[_Embedding]
     usage: _Usage
 
@@ -102,15 +102,17 @@ class LlamaCpp:
             if getattr(sampling, name):
                 raise unsupported(name, "it would count the prompt's tokens too; use repetition_penalty")
 
-    def request(self, call: Call, facts: Facts, placement: Placement) -> tuple[str, Mapping[str, Any]]:
-        job, sampling = call.job, call.job.sampling
+    def encode(
+        self, request: ChoiceRequest, facts: Facts, placement: Placement
+    ) -> tuple[str, Mapping[str, Any]]:
+        job, sampling = request.job, request.job.sampling
         if placement.slot is None:
             raise ValueError("llama.cpp would pick a slot itself, with another scope's prompt in it")
         # Every field is sent, or the server's flags would decide it.
         schema = {"json_schema": orjson.Fragment(job.constraint.schema)} if job.constraint else {}
         return "/completion", schema | {
-            "prompt": call.prompt.tokens.ids,
-            "n_predict": call.prompt.max_tokens,
+            "prompt": request.prompt.tokens.ids,
+            "n_predict": request.prompt.max_tokens,
             "id_slot": placement.slot,
             "cache_prompt": placement.reuse_slot,
             "n_cache_reuse": 0,
@@ -125,7 +127,7 @@ class LlamaCpp:
             "repeat_last_n": 0 if sampling.repetition_penalty == 1 else facts.window,
             "presence_penalty": 0,
             "frequency_penalty": 0,
-            "seed": RANDOM_SEED if call.seed is None else call.seed % RANDOM_SEED,
+            "seed": RANDOM_SEED if request.seed is None else request.seed % RANDOM_SEED,
             "logit_bias": list(sampling.logit_bias.items()),
             "ignore_eos": sampling.ignore_eos,
             "n_probs": 0 if job.logprobs is None else max(1, job.logprobs),
@@ -135,7 +137,7 @@ class LlamaCpp:
             "stream": True,
         }
 
-    def read(self, event: bytes, call: Call, placement: Placement, seen: int) -> Step:
+    def read(self, event: bytes, request: ChoiceRequest, placement: Placement, seen: int) -> Step:
         chunk = parse(_Chunk, event)
         if chunk.stop is None:
             raise Failure("reported an error")
@@ -151,11 +153,11 @@ class LlamaCpp:
         )
         if chunk.tokens_predicted > seen + len(chunk.tokens):
             # It sends no event for a token that ends inside a character.
-            if call.job.logprobs is not None:
+            if request.job.logprobs is not None:
                 raise Final("withheld the logprobs of a character that spans tokens; ask without logprobs")
             step.text = chunk.content
         step.logprobs = [
-            Logprob(p.id, p.logprob, tuple((t.id, t.logprob) for t in p.top_logprobs[: call.job.logprobs]))
+            Logprob(p.id, p.logprob, tuple((t.id, t.logprob) for t in p.top_logprobs[: request.job.logprobs]))
             for p in chunk.completion_probabilities
         ]
         return step

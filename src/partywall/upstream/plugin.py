@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.scope import TenantPolicy
 from partywall.upstream.dialect import Facts
-from partywall.upstream.link import Reply, parse
+from partywall.upstream.link import EngineReply, parse
 from partywall.upstream.probe import Prober, probe_scope
 from partywall.upstream.replica import PluginStatus, Replica
 
@@ -13,11 +13,11 @@ SALT_FORM = "pw1"
 PLUGIN_PROMISES = frozenset({"P2", "P4", "P6"})
 
 
-class _Extras(Reply):
+class _Extras(EngineReply):
     partywall: PluginStatus | None = None
 
 
-class _Completion(Reply):
+class _Completion(EngineReply):
     kv_transfer_params: _Extras | None = None
 
 

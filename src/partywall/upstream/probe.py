@@ -16,7 +16,7 @@ from partywall.upstream.driver import Driver
 from partywall.upstream.replica import Replica, Seat
 from partywall.upstream.routing import Router
 
-Task = Literal["generate", "embed", "classify"]
+UpstreamTask = Literal["generate", "embed", "classify"]
 
 # The plug-in gives all gateways' checks this one allowance. No tenant's name has brackets.
 PROBE_TENANT = TenantPolicy("(verification)", cache_tokens=2048, cache_ttl=60)
@@ -32,7 +32,7 @@ def probe_scope(tenant: TenantPolicy = PROBE_TENANT) -> Scope:
 
 
 class Prober:
-    def __init__(self, driver: Driver, router: Router, task: Task) -> None:
+    def __init__(self, driver: Driver, router: Router, task: UpstreamTask) -> None:
         self._driver = driver
         self._router = router
         self._task = task

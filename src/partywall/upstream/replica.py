@@ -7,13 +7,13 @@ from pydantic import Field
 
 from partywall.core.scope import Scope
 from partywall.upstream.dialect import Facts
-from partywall.upstream.link import Link, Reply
+from partywall.upstream.link import EngineReply, Link
 from partywall.upstream.slots import Slot, Slots
 
 State = Literal["down", "verifying", "serving", "unverified", "leaking"]
 
 
-class PluginStatus(Reply):
+class PluginStatus(EngineReply):
     """What partywall's plug-in in a vLLM replica says of itself."""
 
     salt: str

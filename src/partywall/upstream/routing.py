@@ -55,7 +55,7 @@ class Router:
         self.dispatch()
 
     def dispatch(self) -> None:
-        """Seat whoever can be. Call it after any change to a replica."""
+        """Seat whoever can be. ChoiceRequest it after any change to a replica."""
         while self._queues and any(self._advance(party) for party in self._fair.order(self._queues)):
             pass
 

@@ -8,13 +8,13 @@ from pydantic import RootModel
 from partywall.core.jobs import Generation, Logprob, Pooling, Sampling
 from partywall.core.tokens import Tokens
 from partywall.upstream.constraints import check_keywords
-from partywall.upstream.dialect import Call, Facts, Placement, Pooled, Step, unpadded, unsupported
-from partywall.upstream.link import Failure, Link, Rejected, Reply, parse
+from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.link import EngineReply, Failure, Link, Rejected, parse
 
 _Entry = tuple[float | None, int, str | None]  # a logprob, a token id, and its text if that was asked for
 
 
-class _ServerInfo(Reply):
+class _ServerInfo(EngineReply):
     model_path: str
     max_req_input_len: int  # already within the window and the KV pool
     max_total_num_tokens: int
@@ -23,15 +23,15 @@ class _ServerInfo(Reply):
     page_size: int | None = None
 
 
-class _Tokenized(Reply):
+class _Tokenized(EngineReply):
     tokens: list[int]
 
 
-class _Finish(Reply):
+class _Finish(EngineReply):
     type: str
 
 
-class _Meta(Reply):
+class _Meta(EngineReply):
     prompt_tokens: int | None = None
     completion_tokens: int = 0
     cached_tokens: int | None = None
@@ -42,12 +42,12 @@ class _Meta(Reply):
     output_top_logprobs: Sequence[Sequence[_Entry] | None] | None = None
 
 
-class _Chunk(Reply):
+class _Chunk(EngineReply):
     output_ids: Sequence[int] = ()
     meta_info: _Meta | None = None  # an error event has none
 
 
-class _Encoded(Reply):
+class _Encoded(EngineReply):
     embedding: list[float]
     meta_info: _Meta
 
@@ -86,14 +86,16 @@ class Sglang:
         if job.logprobs is not None and _changes_logits(sampling):
             raise unsupported("logprobs", "they need temperature 0 or 1, with no penalty or logit_bias")
 
-    def request(self, call: Call, facts: Facts, placement: Placement) -> tuple[str, Mapping[str, Any]]:
-        job, sampling = call.job, call.job.sampling
+    def encode(
+        self, request: ChoiceRequest, facts: Facts, placement: Placement
+    ) -> tuple[str, Mapping[str, Any]]:
+        job, sampling = request.job, request.job.sampling
         return "/generate", {
-            "input_ids": call.prompt.tokens.ids,
+            "input_ids": request.prompt.tokens.ids,
             "cache_salt": placement.salt,
             "extra_key": placement.salt,  # the salt's place on this route in older releases
             "sampling_params": {
-                "max_new_tokens": call.prompt.max_tokens,
+                "max_new_tokens": request.prompt.max_tokens,
                 "min_new_tokens": sampling.min_tokens,
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p,
@@ -105,7 +107,7 @@ class Sglang:
                 "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
                 "json_schema": job.constraint and job.constraint.schema,
                 "ignore_eos": sampling.ignore_eos,
-                "stop_token_ids": [] if sampling.ignore_eos else sorted(call.eos_ids),
+                "stop_token_ids": [] if sampling.ignore_eos else sorted(request.eos_ids),
             },
             "return_logprob": job.logprobs is not None,
             "top_logprobs_num": job.logprobs or 0,
@@ -113,7 +115,7 @@ class Sglang:
             "stream": True,
         }
 
-    def read(self, event: bytes, call: Call, placement: Placement, seen: int) -> Step:
+    def read(self, event: bytes, request: ChoiceRequest, placement: Placement, seen: int) -> Step:
         chunk = parse(_Chunk, event)
         if not (meta := chunk.meta_info):
             raise Failure("reported an error")

@@ -8,7 +8,7 @@ from partywall.audit.sharing import COUNT_TRIALS, Reading, check_isolation, comp
 from partywall.upstream.dialect import Facts
 from partywall.upstream.driver import Driver
 from partywall.upstream.link import Failure
-from partywall.upstream.probe import Prober, Task, probe_scope
+from partywall.upstream.probe import Prober, UpstreamTask, probe_scope
 from partywall.upstream.replica import Replica, Seat
 
 TIMED_SAMPLES = 40
@@ -22,7 +22,7 @@ class Leak(Exception):
 
 
 class Verifier:
-    def __init__(self, driver: Driver, prober: Prober, task: Task) -> None:
+    def __init__(self, driver: Driver, prober: Prober, task: UpstreamTask) -> None:
         self._driver = driver
         self._prober = prober
         self._task = task

@@ -10,8 +10,8 @@ from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Generation, Logprob, Pooling
 from partywall.core.tokens import Tokens
 from partywall.text.tokenizer import Tokenizer
-from partywall.upstream.dialect import Call, Facts, Placement, Pooled, Step, unpadded, unsupported
-from partywall.upstream.link import Failure, Link, Rejected, Reply, parse
+from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.link import EngineReply, Failure, Link, Rejected, parse
 
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 MAX_STOP_STRINGS = 4
@@ -30,59 +30,59 @@ _CALLERS_FIELDS = frozenset({*_PLAIN_FIELDS, "seed", "logit_bias", "logprobs", "
 _METRICS = ("vllm:cache_config_info{", "process_start_time_seconds ")
 
 
-class _Model(Reply):
+class _Model(EngineReply):
     id: str
     max_model_len: int | None = None  # an adapter has none of its own
 
 
-class _Models(Reply):
+class _Models(EngineReply):
     data: list[_Model]
 
 
-class _Tokenized(Reply):
+class _Tokenized(EngineReply):
     tokens: list[int]
 
 
-class _Details(Reply):
+class _Details(EngineReply):
     cached_tokens: int | None = None
 
 
-class _Usage(Reply):
+class _Usage(EngineReply):
     prompt_tokens: int
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
 
 
-class _Logprobs(Reply):
+class _Logprobs(EngineReply):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
 
 
-class _Choice(Reply):
+class _Choice(EngineReply):
     token_ids: list[int]
     prompt_token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
 
 
-class _Error(Reply):
+class _Error(EngineReply):
     param: str | None = None
 
 
-class _Chunk(Reply):
+class _Chunk(EngineReply):
     choices: Sequence[_Choice] = ()
     usage: _Usage | None = None
     error: _Error | None = None
 
 
-class _Result(Reply):
+class _Result(EngineReply):
     index: int
     data: list[float] | None = None
     score: float | None = None
 
 
-class _Results(Reply):
+class _Results(EngineReply):
     data: list[_Result]
     usage: _Usage
 
@@ -123,17 +123,19 @@ class Vllm:
         if 0 < job.sampling.temperature < MIN_TEMPERATURE:
             raise unsupported("temperature", f"use 0, or at least {MIN_TEMPERATURE}")
 
-    def request(self, call: Call, facts: Facts, placement: Placement) -> tuple[str, Mapping[str, Any]]:
-        job, sampling = call.job, call.job.sampling
+    def encode(
+        self, request: ChoiceRequest, facts: Facts, placement: Placement
+    ) -> tuple[str, Mapping[str, Any]]:
+        job, sampling = request.job, request.job.sampling
         # Every field is sent, or the checkpoint's generation_config.json would decide it.
         return "/v1/completions", {name: getattr(sampling, name) for name in _PLAIN_FIELDS} | {
             "model": facts.model,
-            "prompt": call.prompt.tokens.ids,
-            "max_tokens": call.prompt.max_tokens,
+            "prompt": request.prompt.tokens.ids,
+            "max_tokens": request.prompt.max_tokens,
             "cache_salt": placement.salt,
-            "seed": None if call.seed is None else call.seed % 2**63,
+            "seed": None if request.seed is None else request.seed % 2**63,
             "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
-            "stop_token_ids": [] if sampling.ignore_eos else sorted(call.eos_ids),
+            "stop_token_ids": [] if sampling.ignore_eos else sorted(request.eos_ids),
             # The gateway finds stop strings itself, but the count of cached tokens comes only if vLLM ends.
             "stop": sampling.stop[:MAX_STOP_STRINGS],
             "structured_outputs": job.constraint and {"json": job.constraint.schema},
@@ -145,7 +147,7 @@ class Vllm:
             "stream_options": {"include_usage": True},
         }
 
-    def read(self, event: bytes, call: Call, placement: Placement, seen: int) -> Step:
+    def read(self, event: bytes, request: ChoiceRequest, placement: Placement, seen: int) -> Step:
         chunk = parse(_Chunk, event)
         if chunk.error:
             raise Failure("reported an error")
@@ -155,8 +157,8 @@ class Vllm:
             if choice.prompt_token_ids is not None:
                 step.prompt_tokens = len(choice.prompt_token_ids)
             if choice.logprobs:
-                logprobs = _read_logprobs(choice.logprobs, call.job.logprobs or 0)
-                echoed = len(call.prompt.tokens) - 1 if call.job.prompt_logprobs and not seen else 0
+                logprobs = _read_logprobs(choice.logprobs, request.job.logprobs or 0)
+                echoed = len(request.prompt.tokens) - 1 if request.job.prompt_logprobs and not seen else 0
                 step.prompt_logprobs, step.logprobs = logprobs[:echoed], logprobs[echoed:]
         if usage := chunk.usage:
             step.prompt_tokens, step.output_tokens = usage.prompt_tokens, usage.completion_tokens

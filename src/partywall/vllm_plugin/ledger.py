@@ -37,7 +37,7 @@ class BlockPool(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class BlockClaim:
     """One request's place in the cache."""
 
     salt: Salt | None
@@ -69,7 +69,7 @@ class Ledger:
         self._pinned: dict[bytes, Block] = {}
         self._retained: dict[bytes, Block] = {}
         self._retention: Retention[bytes] = Retention(0, settings.eviction)
-        self._running: set[Claim] = set()
+        self._running: set[BlockClaim] = set()
         self._in_use: Counter[str] = Counter()
         self._demand = Demand(0, 0)
         self._wishes: dict[str, int | None] = {}
@@ -93,13 +93,13 @@ class Ledger:
     def warm(self) -> bool:
         return len(self._pinned) == len(self._shared)
 
-    def warming(self) -> tuple[list[int], Claim] | None:
+    def warming(self) -> tuple[list[int], BlockClaim] | None:
         """The prompt and the claim of a request that pins the next cold prefix, if there is one."""
         for prefix in self.settings.prefixes:
             keys = list(page_keys(PUBLIC_ROOT, prefix.ids, self._page_size))
             if keys and keys[-1] not in self._pinned:
                 ids = list(prefix.ids[: len(keys) * self._page_size])
-                return ids, Claim(None, keys, secrets.token_bytes(32), len(keys), warms=True)
+                return ids, BlockClaim(None, keys, secrets.token_bytes(32), len(keys), warms=True)
         return None
 
     def learn(self, salt: Salt) -> None:
@@ -110,21 +110,23 @@ class Ledger:
             self._wishes[tenant] = salt.cache_tokens
             self._divide()
 
-    def claim(self, salt: Salt | None, ids: Sequence[int], max_tokens: int, *, reads_cache: bool) -> Claim:
+    def claim(
+        self, salt: Salt | None, ids: Sequence[int], max_tokens: int, *, reads_cache: bool
+    ) -> BlockClaim:
         """Place a request's barrier. The claim is good until the next `configure`."""
         # Only `warming` may write a shared page, and vLLM always computes the page of a prompt's last token.
         readable = ids[:-1] if reads_cache else []
         shared = self._shared.match(readable, [salt.audience.hex()] if salt and salt.audience else [])
         root = barrier(salt.digest if salt else secrets.token_bytes(32), shared)
         pages = pages_for(min(len(ids) + max_tokens, self._window), self._page_size)
-        return Claim(salt, shared, root, pages - len(shared))
+        return BlockClaim(salt, shared, root, pages - len(shared))
 
     def next_round(self) -> None:
         """Call before offering the waiting claims to `start`, oldest first."""
         self._held_up.clear()
         self._full = False
 
-    def start(self, claim: Claim, now: float) -> bool:
+    def start(self, claim: BlockClaim, now: float) -> bool:
         """Reserve all that a claim can need, if it may run now. Small claims never starve a large one."""
         if claim in self._running:
             return True
@@ -142,7 +144,7 @@ class Ledger:
         self._drop_retained(self._retention.expire(now, claim.tenant))
         return True
 
-    def end(self, claim: Claim, computed: Sequence[tuple[bytes, Block]], now: float) -> None:
+    def end(self, claim: BlockClaim, computed: Sequence[tuple[bytes, Block]], now: float) -> None:
         """Call just before vLLM frees a request's blocks, with its whole pages in order."""
         if claim not in self._running:
             return
@@ -216,7 +218,7 @@ class Ledger:
         }
         self._drop_retained(self._retention.set_allowances(allowances))
 
-    def _charge(self, claim: Claim, pages: int) -> None:
+    def _charge(self, claim: BlockClaim, pages: int) -> None:
         claim.pages += pages
         self._in_use[claim.tenant] += pages
 

@@ -13,7 +13,7 @@ from vllm.v1.request import Request
 import partywall.vllm_plugin.zeroing  # noqa: F401
 from partywall.core.errors import SetupError
 from partywall.core.salt import Salt
-from partywall.vllm_plugin.ledger import Claim, Ledger
+from partywall.vllm_plugin.ledger import BlockClaim, Ledger
 from partywall.vllm_plugin.settings import Handover
 from partywall.vllm_plugin.support import check_setup, check_version
 
@@ -24,7 +24,7 @@ logger = init_logger("vllm.partywall")  # vLLM prints only the loggers under its
 class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
         self._handover = Handover.from_environment()
-        self._claims: dict[Request, Claim] = {}
+        self._claims: dict[Request, BlockClaim] = {}
         self._warmer: Request | None = None
         try:
             check_version(vllm.__version__)
@@ -102,7 +102,7 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
         asked = (request.sampling_params.extra_args or {}).get("partywall") == "status"
         return False, {"partywall": self.ledger.status()} if asked else None
 
-    def _assign(self, request: Request, claim: Claim) -> None:
+    def _assign(self, request: Request, claim: BlockClaim) -> None:
         """Replace vLLM's keys for the request, now and as it grows."""
         page_size = self.block_size
         self._claims[request] = claim

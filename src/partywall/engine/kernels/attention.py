@@ -8,10 +8,10 @@ neighbours see. A span is read once for all the query heads, and all the sequenc
 import numpy as np
 
 from partywall.engine.kernels.activations import exp
-from partywall.engine.kernels.compiler import Pointer, as_floats, at, prefetch, routine, share
+from partywall.engine.kernels.compiler import Pointer, as_floats, at, part_of, prefetch, routine
 from partywall.engine.kernels.host import LANES, PANEL, TILE_ROWS
 from partywall.engine.kernels.memory import Rows
-from partywall.engine.kernels.paged import PAGE_TOKENS, KVPages, Placement
+from partywall.engine.kernels.paged import PAGE_TOKENS, KVPages, RowLayout
 from partywall.engine.kernels.program import Program
 from partywall.engine.kernels.tile import tile_product
 from partywall.engine.kernels.vector import fma, largest, load, splat, store, total, where_less
@@ -39,11 +39,11 @@ def attend(
     qkv: Rows,
     kv: KVPages,
     layer: int,
-    placement: Placement,
+    placement: RowLayout,
     out: Rows,
-    window: int | None = None,
+    sliding_window: int | None = None,
 ) -> None:
-    """With a `window`, a row sees only that many of the latest positions."""
+    """With a `sliding_window`, a row sees only that many of the latest positions."""
     layout = kv.layout
     group = layout.heads // layout.kv_heads
     if layout.head_dim > MAX_HEAD_DIM or group > MAX_QUERIES:
@@ -51,7 +51,7 @@ def attend(
     program.add(
         _attend,
         *(qkv.padded, qkv.stride, out.padded, out.stride, layout.kv_heads, group, layout.head_dim),
-        *(*kv.of_layer(layer), placement.visible, placement.tables, placement.pages, window or 2**31),
+        *(*kv.of_layer(layer), placement.visible, placement.tables, placement.pages, sliding_window or 2**31),
         pieces=layout.kv_heads,
     )
 
@@ -60,13 +60,13 @@ def _attend(
     part: int, parts: int, rows: int, scratch: Pointer,
     qkv: Pointer, qkv_stride: int, out: Pointer, out_stride: int, kv_heads: int, group: int, head_dim: int,
     memory: Pointer, page_stride: int, head_stride: int, padded_dim: int,
-    visible: Pointer, tables: Pointer, pages: Pointer, window: int,
+    visible: Pointer, tables: Pointer, pages: Pointer, sliding_window: int,
 ) -> None:  # fmt: skip
     width = -(-head_dim // _NARROW) * _NARROW
     queries, states, state_size = at(scratch, _QUERIES), at(scratch, _STATES), _OUTPUT + width
     scale = np.float32(1 / np.sqrt(head_dim))
 
-    unit, end = share(kv_heads * rows, part, parts)
+    unit, end = part_of(kv_heads * rows, part, parts)
     while unit < end:
         kv_head, first = divmod(unit, rows)
         count = min(end - unit, rows - first, MAX_QUERIES // group)
@@ -89,14 +89,14 @@ def _attend(
         for span in range(0, furthest, _SPAN):
             row = first
             while row < first + count:
-                run, keys = _run_of_rows(row, first + count, span, window, visible, tables, pages)
+                run, keys = _run_of_rows(row, first + count, span, sliding_window, visible, tables, pages)
                 if keys:
                     span_pages = at(pages, tables[row] + span // PAGE_TOKENS)
                     _gather(scratch, head_memory, page_stride, span_pages, keys, head_dim, padded_dim, width)
                     query = (row - first) * group
                     _attend_to_span(
                         scratch, at(queries, query * width), at(states, query * state_size), run * group,
-                        keys, head_dim, width, at(visible, row), group, span, window,
+                        keys, head_dim, width, at(visible, row), group, span, sliding_window,
                     )  # fmt: skip
                 row += run
 
@@ -112,7 +112,7 @@ def _attend(
 
 @routine
 def _run_of_rows(
-    first: int, end: int, span: int, window: int, visible: Pointer, tables: Pointer, pages: Pointer
+    first: int, end: int, span: int, sliding_window: int, visible: Pointer, tables: Pointer, pages: Pointer
 ) -> tuple[int, int]:
     """How many rows from `first` on have the same pages in this span, and how many of its keys they need."""
     keys = 0
@@ -123,7 +123,7 @@ def _run_of_rows(
             for page in range(span // PAGE_TOKENS, span // PAGE_TOKENS + _SPAN_PAGES):
                 if pages[tables[row] + page] != pages[tables[first] + page]:
                     return row - first, keys
-        if visible[row] - window < span + _SPAN:
+        if visible[row] - sliding_window < span + _SPAN:
             keys = max(keys, min(visible[row] - span, _SPAN))
     return end - first, keys
 
@@ -155,13 +155,13 @@ def _gather(
 @routine
 def _attend_to_span(
     scratch: Pointer, queries: Pointer, states: Pointer, count: int,
-    keys: int, head_dim: int, width: int, visible: Pointer, group: int, span: int, window: int,
+    keys: int, head_dim: int, width: int, visible: Pointer, group: int, span: int, sliding_window: int,
 ) -> None:  # fmt: skip
     """Fold the gathered span into the states of `count` queries."""
     state_size = _OUTPUT + width
     tiles = -(-count // TILE_ROWS)
     for tile in range(tiles):
-        first, end = share(count, tile, tiles)
+        first, end = part_of(count, tile, tiles)
         scores = at(scratch, _SCORES + first * _SPAN)
         for key in range(0, keys, PANEL):
             for i in range(end - first):
@@ -175,14 +175,14 @@ def _attend_to_span(
         _weigh(
             scores,
             keys,
-            min(max(seen - window, 0), keys),
+            min(max(seen - sliding_window, 0), keys),
             max(seen, 0),
             at(states, query * state_size),
             width,
         )
 
     for tile in range(tiles):
-        first, end = share(count, tile, tiles)
+        first, end = part_of(count, tile, tiles)
         weights = at(scratch, _SCORES + first * _SPAN)
         for i in range(0, width, PANEL):
             output, values = at(states, first * state_size + _OUTPUT + i), at(scratch, _VALUES + i)

@@ -79,6 +79,6 @@ def prefetch(_: Any, pointer: Any) -> Any:
 
 
 @routine
-def share(count: int, part: int, parts: int) -> tuple[int, int]:
+def part_of(count: int, part: int, parts: int) -> tuple[int, int]:
     """The range of `count` things that falls to one of `parts` equal parts."""
     return count * part // parts, count * (part + 1) // parts

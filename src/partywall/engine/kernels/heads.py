@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from partywall.engine.kernels.compiler import Pointer, at, share
+from partywall.engine.kernels.compiler import Pointer, at, part_of
 from partywall.engine.kernels.host import LANES
 from partywall.engine.kernels.memory import Rows
 from partywall.engine.kernels.norms import inverse_deviation
@@ -30,7 +30,7 @@ def _norm_heads(
     part: int, parts: int, rows: int, scratch: Pointer,
     qkv: Pointer, stride: int, heads: int, head_dim: int, weights: Pointer, epsilon: Pointer,
 ) -> None:  # fmt: skip
-    first, end = share(rows, part, parts)
+    first, end = part_of(rows, part, parts)
     for row in range(first, end):
         for head in range(heads):
             x = at(qkv, row * stride + head * head_dim)
@@ -45,7 +45,7 @@ def _rotate(
 ) -> None:  # fmt: skip
     half = head_dim // 2
     whole = half - half % LANES
-    first, end = share(rows, part, parts)
+    first, end = part_of(rows, part, parts)
     for row in range(first, end):
         cos = at(table, positions[row] * head_dim)
         sin = at(cos, half)

@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from partywall.engine.kernels.activations import gelu, silu
-from partywall.engine.kernels.compiler import Pointer, at, inlined, prefetch, routine, share
+from partywall.engine.kernels.compiler import Pointer, at, inlined, part_of, prefetch, routine
 from partywall.engine.kernels.host import PANEL, TILE_ROWS
 from partywall.engine.kernels.matrix import INT8_GROUP, Matrix
 from partywall.engine.kernels.memory import Rows
@@ -47,7 +47,7 @@ def _linear(
     # A unit is one tile of one panel. Units go by block of rows, then by panel, then by tile.
     blocks = -(-rows // _ROW_BLOCK)
     tiles = -(-rows // (blocks * TILE_ROWS))  # in each block
-    start, end = share(blocks * panels * tiles, part, parts)
+    start, end = part_of(blocks * panels * tiles, part, parts)
     written = _HALF if then == Then.SWIGLU else PANEL  # by each panel
 
     while rows == 1 and end - start >= _ABREAST:
@@ -61,7 +61,7 @@ def _linear(
     for unit in range(start, end):
         passed, tile = divmod(unit, tiles)
         block, panel = divmod(passed, panels)
-        row, row_end = share(rows, block * tiles + tile, blocks * tiles)
+        row, row_end = part_of(rows, block * tiles + tile, blocks * tiles)
         height, target = row_end - row, at(out, row * out_stride + panel * written)
         a, b = at(x, row * x_stride), at(weights, panel * inputs * width)
 

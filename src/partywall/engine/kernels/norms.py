@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from partywall.engine.kernels.compiler import Pointer, at, routine, share
+from partywall.engine.kernels.compiler import Pointer, at, part_of, routine
 from partywall.engine.kernels.host import LANES
 from partywall.engine.kernels.memory import Rows, padded_floats
 from partywall.engine.kernels.program import Program
@@ -41,7 +41,7 @@ def _rms_norm(
     x: Pointer, x_stride: int, out: Pointer, out_stride: int, width: int,
     weight: Pointer, epsilon: Pointer,
 ) -> None:  # fmt: skip
-    first, end = share(rows, part, parts)
+    first, end = part_of(rows, part, parts)
     for row in range(first, end):
         source = at(x, row * x_stride)
         scale = inverse_deviation(source, width, 0.0, epsilon[0])
@@ -54,7 +54,7 @@ def _layer_norm(
     x: Pointer, stride: int, width: int, weight: Pointer, bias: Pointer, epsilon: Pointer,
 ) -> None:  # fmt: skip
     whole = width - width % LANES
-    first, end = share(rows, part, parts)
+    first, end = part_of(rows, part, parts)
     for row in range(first, end):
         values = at(x, row * stride)
         lanes = splat(0.0, LANES)

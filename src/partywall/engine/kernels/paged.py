@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from partywall.engine.kernels.compiler import Pointer, as_floats, at, routine, share
+from partywall.engine.kernels.compiler import Pointer, as_floats, at, part_of, routine
 from partywall.engine.kernels.host import LANES, round_up
 from partywall.engine.kernels.memory import Rows, aligned_zeros
 from partywall.engine.kernels.program import Program
@@ -58,7 +58,7 @@ class KVPages:
         return self.memory[0, layer], prod(shape), shape[2], self.layout.padded_dim
 
 
-class Placement:
+class RowLayout:
     """For each row of a batch: its position, its sequence's pages, and the positions that it attends to."""
 
     def __init__(self, max_rows: int, max_pages: int) -> None:
@@ -89,7 +89,7 @@ class Placement:
         self._pages_used += len(pages)
 
 
-def write_kv(program: Program, qkv: Rows, kv: KVPages, layer: int, placement: Placement) -> None:
+def write_kv(program: Program, qkv: Rows, kv: KVPages, layer: int, placement: RowLayout) -> None:
     """Copy each row's keys and values, which follow its queries, into its page."""
     layout = kv.layout
     program.add(
@@ -106,7 +106,7 @@ def _write_kv(
     memory: Pointer, page_stride: int, head_stride: int, padded_dim: int,
     positions: Pointer, tables: Pointer, pages: Pointer, is_int16: int,
 ) -> None:  # fmt: skip
-    first, end = share(rows, part, parts)
+    first, end = part_of(rows, part, parts)
     for row in range(first, end):
         index, slot = divmod(positions[row], PAGE_TOKENS)
         page = at(memory, pages[tables[row] + index] * page_stride)

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from partywall.checkpoint.hub import Checkpoint
 from partywall.engine.kernels.linear import linear
 from partywall.engine.kernels.matrix import Matrix
 from partywall.engine.kernels.memory import Arena, Rows
 from partywall.engine.kernels.program import Program, Team
-from partywall.engine.pooling.encoder import Floats
-from partywall.engine.weights import Weights, unsupported
-from partywall.hub import Checkpoint
+from partywall.engine.models.encoder import Floats
+from partywall.engine.models.weights import Weights, unsupported
 from partywall.text.pooling import ROBERTAS, Module, PoolingSettings
 
-Step = Callable[[Floats], Floats]
+HeadLayer = Callable[[Floats], Floats]
 """From [row, width] to the same, though either size may change."""
 
 _OLDER_MODE_NAMES = {"cls_token": "cls", "mean_tokens": "mean"}
@@ -33,7 +33,7 @@ class Head:
         """`prefix` is that of the encoder's tensors."""
         self._checkpoint, self._team, self._max_rows = checkpoint, team, max_rows
         self._arena = Arena()
-        self._steps: list[Step] = []
+        self._steps: list[HeadLayer] = []
         self._width: int = checkpoint.config["hidden_size"]
         self._reads = "token_embeddings" if settings.task == "late_interaction" else "sentence_embedding"
         self.first_token_only = bool(settings.labels)

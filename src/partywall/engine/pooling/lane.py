@@ -10,7 +10,7 @@ import numpy as np
 from partywall.core.errors import Fault, PartywallError
 from partywall.core.fairness import FairShare
 from partywall.core.jobs import Pooling
-from partywall.engine.pooling.encoder import Floats, Passage
+from partywall.engine.models.encoder import Floats, Passage
 from partywall.engine.pooling.head import maxsim
 from partywall.engine.pooling.model import PoolingModel
 

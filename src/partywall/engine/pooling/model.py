@@ -1,13 +1,13 @@
 """A whole pooling model: from a job's input to a passage to encode, and from its states to a result."""
 
+from partywall.checkpoint.hub import Checkpoint
 from partywall.core.errors import SetupError
 from partywall.core.jobs import Pooling
 from partywall.engine.kernels.program import Team
-from partywall.engine.pooling.encoder import Encoder, Floats, Passage
-from partywall.engine.pooling.encoder_config import EncoderConfig
+from partywall.engine.models.encoder import Encoder, Floats, Passage
+from partywall.engine.models.encoder_config import EncoderConfig
+from partywall.engine.models.weights import Weights
 from partywall.engine.pooling.head import Head
-from partywall.engine.weights import Weights
-from partywall.hub import Checkpoint
 from partywall.text.pooling import PoolingSettings
 from partywall.text.tokenizer import Tokenizer
 

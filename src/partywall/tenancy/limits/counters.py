@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-WINDOW = 60.0
+MINUTE = 60.0
 
 
 class Standing(NamedTuple):
@@ -85,7 +85,7 @@ class LocalCounters:
         excess_requests = minute.requests + 1 - rpm if rpm else 0
         excess_tokens = minute.tokens + tokens - tpm if tpm else 0
         if excess_requests > 0 or excess_tokens > 0:
-            wait = WINDOW
+            wait = MINUTE
             for spent in sums:
                 excess_requests -= spent.requests
                 excess_tokens -= spent.tokens
@@ -96,9 +96,9 @@ class LocalCounters:
 
         if not sums or sums[-1].second < int(now):
             sums.append(_Sum(int(now)))
-        sums[-1].lapses = now + WINDOW
+        sums[-1].lapses = now + MINUTE
         minute.add(sums[-1], 1, tokens)
-        return Standing(sums[-1].second, minute.requests, minute.tokens, WINDOW, 0)
+        return Standing(sums[-1].second, minute.requests, minute.tokens, MINUTE, 0)
 
     def refund(self, tenant: str, second: int, requests: int, tokens: int) -> None:
         minute = self._minutes[tenant]

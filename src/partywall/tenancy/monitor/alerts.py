@@ -28,6 +28,6 @@ class Alert:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Observation:
     alerts: tuple[Alert, ...] = ()
     retry_after: float | None = None  # set when the job is throttled: refuse it for this many seconds

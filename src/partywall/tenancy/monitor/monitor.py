@@ -9,7 +9,7 @@ from partywall.config.monitor import MonitorConfig
 from partywall.core.jobs import Generation, Job
 from partywall.core.scope import Narrowing
 from partywall.core.tokens import Tokens
-from partywall.tenancy.monitor.alerts import Alert, Pattern, Verdict
+from partywall.tenancy.monitor.alerts import Alert, Observation, Pattern
 from partywall.tenancy.monitor.runs import Run, Trail
 from partywall.tenancy.monitor.sketch import Sketch, Sketcher, end_user
 
@@ -21,7 +21,7 @@ QUIET_SECONDS = 600.0  # between two alerts for one sender and pattern
 MAX_NAMED_ALERTS = 16  # in that time; past it, alerts name only the tenant
 MAX_USER_CHARACTERS = 64
 
-_NOTHING = Verdict()
+_NOTHING = Observation()
 
 
 class ProbeMonitor:
@@ -31,7 +31,7 @@ class ProbeMonitor:
         self._key = key or secrets.token_bytes(32)
         self._watches: dict[str, _Watch] = {}
 
-    def observe(self, job: Job, narrowing: Narrowing, now: float) -> Verdict:
+    def observe(self, job: Job, narrowing: Narrowing, now: float) -> Observation:
         """Look at an admitted job. `now` is in seconds, on a clock that doesn't go back."""
         if not self._config.enabled:
             return _NOTHING
@@ -68,7 +68,9 @@ class _Watch:
         self._senders: dict[bytes, tuple[bytes | None, int]] = {}  # by prompt: its last user, a bit a salt
         self._alerted: dict[tuple[bytes | None, Pattern], float] = {}
 
-    def observe(self, inputs: Sequence[Tokens], sampled: int, narrowing: Narrowing, now: float) -> Verdict:
+    def observe(
+        self, inputs: Sequence[Tokens], sampled: int, narrowing: Narrowing, now: float
+    ) -> Observation:
         if len(inputs) > sampled:
             inputs = [inputs[index] for index in sorted(self._random.sample(range(len(inputs)), sampled))]
         flagged = None
@@ -80,7 +82,7 @@ class _Watch:
                     flagged = run
         if flagged is None:
             return _NOTHING
-        return Verdict(self._alerts(flagged, narrowing, now), self._throttle(flagged, now))
+        return Observation(self._alerts(flagged, narrowing, now), self._throttle(flagged, now))
 
     def _novelty(self, sketch: Sketch) -> tuple[bool, bool]:
         """Whether the prompt is new, and whether its last sender has sent it again with a new salt."""

@@ -1,0 +1,1 @@
+"""Where keys and values are kept between steps and between requests."""

@@ -1,0 +1,1 @@
+"""The networks: their settings, their weights and their forward passes."""

@@ -1,0 +1,94 @@
+"""The embedded backend for embeddings and scores: it joins the event loop to the engine's thread."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+
+from partywall.checkpoint.hub import Checkpoint
+from partywall.config.models import ModelConfig
+from partywall.core.admission import Admitted, Backlog, Capacity
+from partywall.core.backend import PROMISES, Load
+from partywall.core.errors import Forbidden, PartywallError
+from partywall.core.jobs import Pooling
+from partywall.core.prefixes import SharedPrefix
+from partywall.core.scope import TenantPolicy
+from partywall.engine.loop import Engine
+from partywall.engine.models.encoder import Floats
+from partywall.engine.models.encoder_config import EncoderConfig
+from partywall.engine.models.weights import Weights
+from partywall.engine.pooling.lane import PoolingLane, Request
+from partywall.engine.pooling.model import PoolingModel
+from partywall.text.pooling import PoolingSettings
+from partywall.text.tokenizer import Tokenizer
+
+DEFAULT_BATCH_TOKENS = 512
+DEFAULT_QUEUE = 16384  # inputs
+
+
+class EmbeddedPooler:
+    promises = frozenset(PROMISES)  # there is no cache to share, evict or tax
+
+    def __init__(
+        self, engine: Engine, checkpoint: Checkpoint, config: ModelConfig,
+        *, capacity: Capacity, settings: PoolingSettings, tokenizer: Tokenizer,
+    ) -> None:  # fmt: skip
+        self.capacity = capacity
+        self._engine = engine
+        self._backlog = Backlog(config.max_queue or DEFAULT_QUEUE)
+
+        shape, weights, int8 = EncoderConfig.read(checkpoint), Weights(checkpoint), config.quantize == "int8"
+        engine.memory.claim(
+            weights.size(int8=int8), checkpoint.source, "free some, or choose a smaller model"
+        )
+        budget = config.max_batch_tokens or DEFAULT_BATCH_TOKENS
+        max_rows = max(budget, capacity.max_model_len, settings.late.query_length)
+        model = PoolingModel(
+            checkpoint, shape, settings, weights, tokenizer, engine.team, max_rows=max_rows, int8=int8
+        )
+        self.lane = PoolingLane(model, budget)
+
+    @property
+    def ready(self) -> bool:
+        return self._engine.alive
+
+    async def start(self) -> None:
+        self._engine.add(self.lane)
+
+    async def close(self) -> None:
+        self._engine.remove(self.lane)
+
+    async def pool(self, admitted: Admitted[Pooling]) -> Sequence[Floats]:
+        job = admitted.job
+        with self._backlog.hold(job.scope.tenant.name, len(job.inputs)):
+            replies: asyncio.Queue[list[Floats] | PartywallError] = asyncio.Queue()
+            loop = asyncio.get_running_loop()
+            request = Request(job, lambda reply: loop.call_soon_threadsafe(replies.put_nowait, reply))
+            self._engine.post(partial(self.lane.add, request))
+            try:
+                reply = await replies.get()
+            except asyncio.CancelledError:
+                self._engine.post(partial(self.lane.cancel, request))
+                raise
+        if isinstance(reply, PartywallError):
+            raise reply
+        return reply
+
+    async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
+        """There are no allowances, and each job carries its tenant's weight."""
+
+    async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
+        """An encoder's tokens see those that follow them, so no prefix can be computed ahead."""
+
+    def shared_tokens(self, prefix: SharedPrefix) -> int:
+        return 0
+
+    async def erase(self, tenant: str) -> int:
+        await self._engine.call(partial(self.lane.end, Forbidden("This tenant has been erased."), tenant))
+        return 0
+
+    async def load(self) -> Load:
+        return await self._engine.call(self._load)
+
+    def _load(self) -> Load:
+        running = sum(request.planned > 0 for request in self.lane.requests)
+        return Load(running=running, waiting=len(self.lane.requests) - running)

@@ -1,0 +1,79 @@
+"""Drives the embedded backend in process."""
+
+from collections import Counter
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from partywall.cli._models import ModelLoader
+from partywall.config.models import ModelConfig
+from partywall.core.admission import admit
+from partywall.core.jobs import Delta, Generation, Prompt, Sampling
+from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
+from partywall.core.tokens import Tokens
+
+TENANTS = [TenantPolicy("a"), TenantPolicy("b")]
+
+
+def scope_of(tenant, **narrowing):
+    policy = TenantPolicy(tenant) if isinstance(tenant, str) else tenant
+    secret = sha256(policy.name.encode()).digest()
+    return derive_scope(policy, secret, epoch=0, model="test", narrowing=Narrowing(**narrowing))
+
+
+@asynccontextmanager
+async def embedded(source, threads=2, **settings):
+    with closing(ModelLoader(None, threads, None)) as loader:
+        model = loader.load(ModelConfig(source=str(source), **settings))
+        backend = model.backend
+        await backend.start()
+        await backend.set_tenants(TENANTS)
+        await backend.set_prefixes([prefix.encode() for prefix in model.prefixes])
+        yield backend
+
+
+@dataclass
+class Result:
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    text: str = ""
+    cached: int = field(default=0, compare=False)
+
+    @property
+    def ids(self):
+        return [logprob.token_id for logprob in self.logprobs]
+
+
+async def generate(backend, ids, max_tokens=4, scope="a", prompt_logprobs=False, n=1, **sampling):
+    job = Generation(
+        scope_of(scope) if isinstance(scope, str) else scope,
+        (Prompt(Tokens.from_ids(ids), max_tokens),),
+        Sampling(**{"temperature": 0, "ignore_eos": True, **sampling}),
+        n=n,
+        logprobs=5,
+        prompt_logprobs=prompt_logprobs,
+    )
+    result = Result()
+    async for event in backend.generate(admit(job, backend.capacity)):
+        result.cached = event.usage.cached_tokens
+        if isinstance(event, Delta):
+            result.logprobs += event.logprobs
+            result.prompt_logprobs += event.prompt_logprobs
+            result.text += event.text
+    return result
+
+
+def count_computed(backend):
+    """A counter, by tenant, of the tokens that go through the model from now on."""
+    computed = Counter()
+    scheduler = backend.lane.scheduler
+    plan = scheduler.plan
+
+    def counting(now):
+        works = plan(now)
+        for work in works:
+            computed[work.sequence.claim.tenant.name] += work.count
+        return works
+
+    scheduler.plan = counting
+    return computed

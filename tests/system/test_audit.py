@@ -1,0 +1,33 @@
+import json
+
+import pytest
+
+from tests.support.server import Server, partywall
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, tiny_checkpoint):
+    config = {"models": [{"name": "tiny", "source": str(tiny_checkpoint)}]}
+    with Server(tmp_path_factory.mktemp("audited"), config) as server:
+        yield server
+
+
+def audit(server, key_a, key_b):
+    done = partywall(
+        "audit", server.url, "--key-a", key_a, "--key-b", key_b, "--samples", 24, "--json", check=False
+    )
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_two_tenants_pass_every_check(server):
+    code, report = audit(server, server.keys["acme"], server.keys["globex"])
+    assert (code, report["verdict"]) == (0, "no-leak-found")
+    others = [(check["name"], check["status"]) for check in report["checks"] if check["status"] != "pass"]
+    assert others == [("eviction", "skipped")]
+
+
+def test_two_keys_of_one_tenant_are_a_leak(server):
+    second_key = server.cli("key", "add", "acme").stdout.strip()
+    code, report = audit(server, server.keys["acme"], second_key)
+    assert (code, report["verdict"]) == (1, "leak")
