@@ -10,19 +10,20 @@ from math import exp
 from pathlib import Path
 from statistics import fmean
 
-from partywall.cli._models import ModelLoader
 from partywall.config.models import ModelConfig
 from partywall.core.admission import admit
 from partywall.core.jobs import Delta, Generation, Prompt
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
+from partywall.server import Backends
+from partywall.serving.loading import load_model
 
 WINDOW = 512
 
 
 async def logprobs(config: ModelConfig, text: str, windows: int) -> list[float]:
-    with closing(ModelLoader(None, None, print)) as loader:
-        model = loader.load(config)
+    with closing(Backends(None, None, print)) as backends:
+        model = load_model(config, backends)
         await model.backend.start()
         ids = model.tokenizer.encode(text).ids[: windows * WINDOW]
         prompts = [Prompt(Tokens.from_ids(ids[at : at + WINDOW]), 0) for at in range(0, len(ids), WINDOW)]

@@ -57,6 +57,7 @@ def test_settings_are_set_kept_and_cleared(partywall):
             "cache_ttl": 120,
             "isolate_users": True,
             "rotate_every": 86400,
+            "response_ttl": 86400,
         }
     ]
     row = partywall(

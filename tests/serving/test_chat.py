@@ -9,7 +9,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from partywall.config.models import PrefixConfig
 from partywall.text.prefixes import DeclaredPrefix
 from partywall.text.template import ChatTemplate
-from tests.support.families import TEMPLATES, TIME, WEATHER, scripted, tool
+from tests.support.families import TEMPLATES, TIME, WEATHER, tool
+from tests.support.scripted import scripted
 
 ASK = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": [WEATHER, TIME]}
 JSON_MODE = {"type": "json_object"}

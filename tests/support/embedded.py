@@ -5,12 +5,13 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from partywall.cli._models import ModelLoader
 from partywall.config.models import ModelConfig
 from partywall.core.admission import admit
 from partywall.core.jobs import Delta, Generation, Prompt, Sampling
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
+from partywall.server import Backends
+from partywall.serving.loading import load_model
 
 TENANTS = [TenantPolicy("a"), TenantPolicy("b")]
 
@@ -23,8 +24,8 @@ def scope_of(tenant, **narrowing):
 
 @asynccontextmanager
 async def embedded(source, threads=2, **settings):
-    with closing(ModelLoader(None, threads, None)) as loader:
-        model = loader.load(ModelConfig(source=str(source), **settings))
+    with closing(Backends(None, threads, None)) as backends:
+        model = load_model(ModelConfig(source=str(source), **settings), backends)
         backend = model.backend
         await backend.start()
         await backend.set_tenants(TENANTS)

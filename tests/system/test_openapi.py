@@ -13,8 +13,9 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from examples.rag import EMBED, RERANK
-from partywall.api.routes import ENDPOINTS
+from partywall.http.protocols import ENDPOINTS
 from tests.support.families import TIME
+from tests.support.protocols import MESSAGES, RESPONSES, body_for, events_of
 from tests.support.server import Server
 
 CHECKS = [
@@ -35,6 +36,10 @@ RANKING = {"model": "rerank", "query": "a", "documents": ["b", {"text": "c"}]}
 SIMPLEST = {
     "/v1/chat/completions": CHAT,
     "/v1/completions": COMPLETION,
+    "/v1/responses": {"model": "chat", "input": "a"},
+    "/v1/responses/input_tokens": {"model": "chat", "input": "a"},
+    "/v1/messages": CHAT | {"max_tokens": 3},
+    "/v1/messages/count_tokens": CHAT,
     "/v1/embeddings": {"model": "embed", "input": "a"},
     "/pooling": {"model": "embed", "input": "a"},
     "/classify": {"model": "rerank", "input": "a"},
@@ -50,11 +55,20 @@ RICH = [
     ("/v1/chat/completions", CALLING),
     ("/v1/chat/completions", CALLING | STREAM),
     ("/v1/chat/completions", {"store": False, "metadata": {"a": 1}, "temperature": None, "unknown": None}),
-    ("/v1/completions", {"echo": True, "logprobs": 1}),
+    ("/v1/chat/completions", {"prompt_logprobs": 1, "verbosity": "low"}),
+    *[
+        (path, body_for(path, CHAT["messages"], [TIME], choice) | stream)
+        for path in (RESPONSES, MESSAGES)
+        for choice in ("get_time", "none")
+        for stream in ({}, STREAM)
+    ],
+    ("/v1/responses", {"top_logprobs": 1} | STREAM),
+    ("/v1/completions", {"echo": True, "logprobs": 1, "prompt_logprobs": 0}),
     ("/v1/completions", {"echo": True, "logprobs": 1} | STREAM),
     ("/v1/embeddings", {"encoding_format": "base64", "input": "a b c", "truncate_prompt_tokens": 3}),
     ("/pooling", {"task": "token_embed"}),
     ("/rerank", {"return_documents": False}),
+    ("/rerank", {"documents": None, "texts": ["b"], "return_text": True}),
     ("/tokenize", {f"return_{name}": True for name in DETAILS}),
 ]
 
@@ -115,11 +129,20 @@ def test_what_is_served_is_in_the_document(server, document, api, path, fields):
 @pytest.mark.parametrize(("path", "fields"), [(path, fields) for path, fields in RICH if "stream" in fields])
 def test_each_event_of_a_stream_is_as_documented(server, document, path, fields):
     content = document["paths"][path]["post"]["responses"]["200"]["content"]
-    stream = server.post(path, SIMPLEST[path] | fields).text
-    *events, last = (event.removeprefix("data: ") for event in stream.strip().split("\n\n"))
-    assert last == "[DONE]"
-    for event in events:
-        validate(document, json.loads(event), content["text/event-stream"]["x-itemSchema"])
+    stream = server.post(path, SIMPLEST[path] | fields)
+    assert stream.text.endswith("[DONE]\n\n") == path.endswith("completions")
+    for event in events_of(stream):
+        assert "error" not in event
+        validate(document, event, content["text/event-stream"]["x-itemSchema"])
+
+
+def test_a_kept_response_and_a_tokenizer_are_as_documented(server, api):
+    kept = {"id": server.post(RESPONSES, SIMPLEST[RESPONSES]).json()["id"]}
+    cases = [
+        api["/v1/responses/{id}"][method].Case(path_parameters=kept) for method in ("GET", "DELETE", "GET")
+    ]
+    assert [call(server, case).status_code for case in cases] == [200, 200, 404]
+    assert call(server, api["/tokenizer_info"]["GET"].Case()).json()["eos_token"] == "<|im_end|>"
 
 
 def test_a_model_is_as_documented(server, api):

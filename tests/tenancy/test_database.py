@@ -26,7 +26,11 @@ def python(script, *arguments):
 
 def test_the_migrations_build_the_schema(any_store):
     with any_store.database.read() as connection:
-        migrated = MigrationContext.configure(connection)
+        additions = MigrationContext.configure(connection, opts={"version_table": "alembic_additions"})
+        assert additions.get_current_revision() == schema.ADDITIONS_HEAD
+        migrated = MigrationContext.configure(
+            connection, opts={"include_name": lambda name, *_: name != "alembic_additions"}
+        )
         assert migrated.get_current_revision() == schema.HEAD
         assert compare_metadata(migrated, schema.metadata) == []
 
@@ -123,3 +127,41 @@ def test_what_cannot_be_opened_gets_one_line(tmp_path):
             Store.open(tmp_path, url)
         assert "hunter2" not in str(caught.value)
         assert "\n" not in str(caught.value)
+
+
+FIRST_SETTINGS = {
+    "rpm": 5,
+    "tpm": None,
+    "concurrency": None,
+    "models": None,
+    "weight": 1.0,
+    "cache_tokens": None,
+    "cache_ttl": 600.0,
+    "isolate_users": True,
+    "rotate_every": None,
+}
+
+
+def test_a_store_of_the_first_release_opens_whole_and_stays_usable_by_it(tmp_path, database_url, monkeypatch):
+    with monkeypatch.context() as first_release:
+        first_release.delitem(database._HISTORIES, "alembic_additions")
+        with closing(Store.open(tmp_path, database_url)) as store, store.database.write() as connection:
+            row = {"name": "acme", "status": "active", "settings": FIRST_SETTINGS, "secret": bytes(32)}
+            connection.execute(
+                schema.tenants.insert(),
+                row | dict.fromkeys(["epoch", "rotated_at", "created_at", "revision"], 0),
+            )
+
+    with closing(Store.open(tmp_path, database_url)) as store:
+        assert store.tenant("acme").settings.model_dump() == FIRST_SETTINGS | {"response_ttl": 86_400}
+        store.set_tenant("acme", response_ttl=60)
+        store.add_tenant("globex", rpm=5, isolate_users=True, response_ttl=0)
+        assert [tenant.settings.response_ttl for tenant in store.tenants()] == [60, 0]
+        # That release refuses a later version here, and any setting that it doesn't know.
+        with store.database.read() as connection:
+            assert (
+                connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar_one() == "0001"
+            )
+            assert [row.settings for row in connection.execute(schema.tenants.select())] == [
+                FIRST_SETTINGS
+            ] * 2

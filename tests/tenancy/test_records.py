@@ -134,7 +134,9 @@ def test_a_receipt_claims_only_what_servers_confirm(any_store):
     receipt = erasure.erase(any_store, "acme", [ModelConfig(source="chat", shared_prefixes=prefixes)], wait=0)
     assert not receipt.confirmed
     assert "zeroed" not in str(receipt.erased)
-    assert receipt.unreachable == ["server one: its cached pages; the server has not confirmed zeroing them"]
+    assert receipt.unreachable == [
+        "server one: its cached pages and kept responses; the server has not confirmed zeroing them"
+    ]
     assert receipt.config_entries == [
         "delete shared_prefixes[1] of model chat",
         "remove acme from the audience of shared_prefixes[2] of model chat",

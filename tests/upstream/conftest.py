@@ -1,12 +1,12 @@
 import pytest
 
 from partywall.checkpoint.hub import find_checkpoint
-from partywall.cli.upstreams import open_upstream
 from partywall.config.models import ModelConfig
 from partywall.core.admission import Capacity
 from partywall.tenancy.store import Store
 from partywall.text.tokenizer import Tokenizer
 from partywall.upstream import slots, supervisor
+from partywall.upstream.assembly import open_upstream
 from tests.support.driving import CHAT_MODEL
 from tests.support.stand_in import EOS, StandIn
 

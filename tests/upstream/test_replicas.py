@@ -144,7 +144,7 @@ async def test_a_draining_replica_finishes_its_requests_and_gets_no_more(how, pa
     running = asyncio.create_task(ask(backend))
     await until(lambda: home.active)
     if how == "by the operator":
-        backend.drain(draining, True)
+        backend.drain(draining.url, True)
     else:
         home.faults = {"unhealthy"}
     await until(lambda: not draining.serving)

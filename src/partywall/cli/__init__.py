@@ -1,1 +1,1 @@
-"""The commands, and the only code that wires the other packages together."""
+"""The commands. Each reads its flags, calls one thing, and prints."""

@@ -2,29 +2,28 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from partywall.api.served import ServedModel
-from partywall.api.service import Service
-from partywall.config.server import DEFAULT_DATA_DIR, ServerConfig
+from partywall.config.server import DEFAULT_DATA_DIR
 from partywall.core.backend import PROMISES
+from partywall.server import Server, Started
+from partywall.serving.catalog import ServedGenerator, ServedModel
 
 
-def announce(
-    config: ServerConfig, service: Service, port: int, admin_port: int, new_keys: Mapping[str, str]
-) -> None:
-    url = _url(config.host, port)
+def announce(server: Server, started: Started) -> None:
+    config, new_keys = server.config, started.new_keys
+    url = _url(config.host, started.port)
     add_key = "partywall key add"
     if config.data_dir != DEFAULT_DATA_DIR and not config.database_url:  # or it would make a second store
         add_key += f" --data-dir {shlex.quote(str(config.data_dir))}"
-    lines = [line for model in service.models for line in _describe(model, service)]
+    lines = [line for model in server.catalog for line in _describe(model, server)]
     if new_keys:
         lines += ["", "Made two tenants. Their keys are shown only now:"]
         lines += [f"  {name:<8}{key}" for name, key in new_keys.items()]
-        lines += ["", "Try it:", _curl(url, service.models[0], next(iter(new_keys.values())))]
+        lines += ["", "Try it:", _curl(url, next(iter(server.catalog)), next(iter(new_keys.values())))]
     else:
         lines += ["", f"For a new key, run: {add_key} TENANT"]
-    admin = f"Admin on {_url(config.admin_host, admin_port)} (for its key, run: {add_key} --admin)"
+    admin = f"Admin on {_url(config.admin_host, started.admin_port)} (for its key, run: {add_key} --admin)"
     print(*lines, "", admin, f"Ready on {url}", sep="\n", flush=True)
 
 
@@ -33,21 +32,26 @@ def _url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _describe(model: ServedModel, service: Service) -> Iterator[str]:
+def _describe(model: ServedModel, server: Server) -> Iterator[str]:
     yield f"{model.name}: {model.task}, {model.limit} tokens, on {model.config.runs_on}"
     for verb, held in (("keeps", True), ("does not keep", False)):
         if promises := [
             f"{key} {name}" for key, name in PROMISES.items() if (key in model.backend.promises) == held
         ]:
             yield f"  {verb} {', '.join(promises)}"
-    for index, prefix in enumerate(service.upkeep.prefixes[model]):
+    if isinstance(model, ServedGenerator):
+        yield from _describe_prefixes(model, server)
+
+
+def _describe_prefixes(model: ServedGenerator, server: Server) -> Iterator[str]:
+    for index, prefix in enumerate(server.catalog.prefixes[model]):
         if prefix.audience == frozenset():
             yield f"  shared prefix {index}: not loaded, as its audience is erased; delete it from the config"
             continue
         audience = "all tenants" if prefix.audience is None else ", ".join(sorted(prefix.audience))
         shared = model.backend.shared_tokens(prefix)
         yield f"  shared prefix {index}: {shared} of its {len(prefix.ids)} tokens are shared with {audience}"
-        if unknown := sorted((prefix.audience or set()) - service.tenancy.directory.tenants.keys()):
+        if unknown := sorted((prefix.audience or set()) - server.tenancy.directory.tenants.keys()):
             yield f"    warning: there is no tenant named {', '.join(unknown)}"
 
 
@@ -56,7 +60,7 @@ def _curl(url: str, model: ServedModel, key: str) -> str:
     if model.task in ("embed", "classify"):
         path = "/v1/embeddings" if model.task == "embed" else "/classify"
         body = {"input": "A party wall is shared by two houses."}
-    elif model.task != "generate":
+    elif not isinstance(model, ServedGenerator):
         path, body = (
             "/v1/rerank",
             {"query": "Who shares a wall?", "documents": ["Fish swim.", "Neighbours do."]},

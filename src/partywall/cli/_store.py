@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from partywall.tenancy.store import Store
+    from partywall.serving.operations import Operations
 
 DataDir = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The server's data folder.", show_default="partywall-data")
@@ -20,8 +20,9 @@ ConfigFile = Annotated[
 
 
 @contextmanager
-def open_store(data_dir: Path | None, config_file: Path | None) -> Iterator["Store"]:
+def open_operations(data_dir: Path | None, config_file: Path | None) -> Iterator["Operations"]:
     from partywall.config.loading import load_config
+    from partywall.serving.operations import Operations
     from partywall.tenancy.database import FILE_NAME
     from partywall.tenancy.store import Store
 
@@ -29,4 +30,4 @@ def open_store(data_dir: Path | None, config_file: Path | None) -> Iterator["Sto
     if not config.database_url and not (config.data_dir / FILE_NAME).exists():
         typer.echo(f"note: making a new store in {config.data_dir}; --data-dir names another", err=True)
     with closing(Store.open(config.data_dir, config.database_url)) as store:
-        yield store
+        yield Operations(store, config.models)

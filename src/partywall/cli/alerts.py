@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli._store import ConfigFile, DataDir, open_store
+from partywall.cli._store import ConfigFile, DataDir, open_operations
 from partywall.cli._tables import AsJson, print_rows
 
 _TABLE_COLUMNS = ("at", "kind", "tenant", "user", "model", "message")  # the message gives the evidence
@@ -21,11 +21,12 @@ def command(
     config: ConfigFile = None,
 ) -> None:
     """Show alerts about cache probing and about upstreams, with their evidence."""
-    from partywall.tenancy.alerts import read_alerts
     from partywall.tenancy.times import parse_time
 
-    with open_store(data_dir, config) as store:
-        rows = read_alerts(store, tenant, None if since is None else parse_time(since, "--since"), limit)
+    with open_operations(data_dir, config) as operations:
+        rows = operations.alerts(
+            tenant, since=None if since is None else parse_time(since, "--since"), limit=limit
+        )
         if not as_json:
             rows = [{name: row[name] for name in _TABLE_COLUMNS} for row in rows]
-        print_rows(rows, as_json=as_json, if_none=f"No alerts in {store.database.location}.")
+        print_rows(rows, as_json=as_json, if_none=f"No alerts in {operations.location}.")

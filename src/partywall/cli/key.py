@@ -1,11 +1,10 @@
 """`partywall key`: add, list and revoke keys."""
 
-import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from partywall.cli._store import ConfigFile, DataDir, open_store
+from partywall.cli._store import ConfigFile, DataDir, open_operations
 from partywall.cli._tables import AsJson, print_rows
 from partywall.core.errors import SetupError
 
@@ -45,8 +44,8 @@ def add(
     if len(kinds) != 1:
         raise SetupError("give exactly one of TENANT, --service, --admin and --viewer")
     expires_at = None if expires is None else parse_time(expires, "--expires", ahead=True)
-    with open_store(data_dir, config) as store:
-        print(store.add_key(tenant, kind=kinds[0], label=label, expires_at=expires_at))
+    with open_operations(data_dir, config) as operations:
+        print(operations.add_key(tenant, kind=kinds[0], label=label, expires_at=expires_at).key)
 
 
 @app.command("list")
@@ -57,9 +56,8 @@ def list_keys(
     config: ConfigFile = None,
 ) -> None:
     """List keys by id, with their expiry and last use."""
-    with open_store(data_dir, config) as store:
-        rows = [key.describe(time.time()) for key in store.keys(tenant)]
-        print_rows(rows, as_json=as_json, if_none=f"No keys in {store.database.location}.")
+    with open_operations(data_dir, config) as operations:
+        print_rows(operations.keys(tenant), as_json=as_json, if_none=f"No keys in {operations.location}.")
 
 
 @app.command()
@@ -69,5 +67,5 @@ def revoke(
     config: ConfigFile = None,
 ) -> None:
     """Revoke a key, and end the requests that it has running."""
-    with open_store(data_dir, config) as store:
-        typer.echo(f"Revoked {store.revoke_key(key_or_id).id}.", err=True)
+    with open_operations(data_dir, config) as operations:
+        typer.echo(f"Revoked {operations.revoke_key(key_or_id)['id']}.", err=True)

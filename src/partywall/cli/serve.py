@@ -36,9 +36,10 @@ def command(
             "name a model, as in `partywall serve HuggingFaceTB/SmolLM2-135M-Instruct`, or give --config"
         )
 
-    from partywall.cli._server import run
+    from partywall.cli._banner import announce
+    from partywall.server import run
 
-    run(config)
+    run(config, announce)
 
 
 def _abandon_start(*_: object) -> None:

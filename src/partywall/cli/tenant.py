@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from partywall.cli._store import ConfigFile, DataDir, open_store
+from partywall.cli._store import ConfigFile, DataDir, open_operations
 from partywall.cli._tables import AsJson, print_rows, print_table
 from partywall.core.errors import SetupError
 
@@ -16,7 +16,7 @@ Name = Annotated[str, typer.Argument(help="The tenant's name.")]
 Rpm = Annotated[str | None, typer.Option(metavar="N", help="Requests a minute, or none.")]
 Tpm = Annotated[str | None, typer.Option(metavar="N", help="Tokens a minute, or none.")]
 Concurrency = Annotated[str | None, typer.Option(metavar="N", help="Requests at once, or none. More wait.")]
-Models = Annotated[str | None, typer.Option(metavar="A,B", help="The models that it may use, or all.")]
+ModelNames = Annotated[str | None, typer.Option(metavar="A,B", help="The models that it may use, or all.")]
 Weight = Annotated[float | None, typer.Option(help="Its share of a busy engine, where the others have 1.")]
 CacheTokens = Annotated[
     str | None,
@@ -29,6 +29,10 @@ IsolateUsers = Annotated[bool | None, typer.Option(help="Give each of its end us
 RotateEvery = Annotated[
     str | None, typer.Option(metavar="DURATION", help="Rotate its scope this often, such as 24h, or never.")
 ]
+ResponseTtl = Annotated[
+    str | None,
+    typer.Option(metavar="DURATION", help="How long its responses are kept, such as 24h. 0 keeps none."),
+]
 
 
 @app.command()
@@ -37,27 +41,27 @@ def add(
     rpm: Rpm = None,
     tpm: Tpm = None,
     concurrency: Concurrency = None,
-    models: Models = None,
+    models: ModelNames = None,
     weight: Weight = None,
     cache_tokens: CacheTokens = None,
     cache_ttl: CacheTtl = None,
     isolate_users: IsolateUsers = None,
     rotate_every: RotateEvery = None,
+    response_ttl: ResponseTtl = None,
     data_dir: DataDir = None,
     config: ConfigFile = None,
 ) -> None:
     """Add a tenant and print its first key, which can't be shown again."""
     settings = _settings(locals())
-    with open_store(data_dir, config) as store:
-        print(store.add_tenant(name, **settings))
+    with open_operations(data_dir, config) as operations:
+        print(operations.add_tenant(name, settings).key)
 
 
 @app.command("list")
 def list_tenants(as_json: AsJson = False, data_dir: DataDir = None, config: ConfigFile = None) -> None:
     """List tenants and their settings."""
-    with open_store(data_dir, config) as store:
-        rows = [tenant.describe() for tenant in store.tenants()]
-        print_rows(rows, as_json=as_json, if_none=f"No tenants in {store.database.location}.")
+    with open_operations(data_dir, config) as operations:
+        print_rows(operations.tenants(), as_json=as_json, if_none=f"No tenants in {operations.location}.")
 
 
 @app.command("set")
@@ -66,41 +70,42 @@ def set_tenant(
     rpm: Rpm = None,
     tpm: Tpm = None,
     concurrency: Concurrency = None,
-    models: Models = None,
+    models: ModelNames = None,
     weight: Weight = None,
     cache_tokens: CacheTokens = None,
     cache_ttl: CacheTtl = None,
     isolate_users: IsolateUsers = None,
     rotate_every: RotateEvery = None,
+    response_ttl: ResponseTtl = None,
     data_dir: DataDir = None,
     config: ConfigFile = None,
 ) -> None:
     """Change the settings given, and keep the rest."""
     if not (settings := _settings(locals())):
         raise SetupError("give a setting to change, such as --rpm 600")
-    with open_store(data_dir, config) as store:
-        print_table([store.set_tenant(name, **settings).describe()])
+    with open_operations(data_dir, config) as operations:
+        print_table([operations.set_tenant(name, settings)])
 
 
 @app.command()
 def suspend(name: Name, data_dir: DataDir = None, config: ConfigFile = None) -> None:
     """End a tenant's requests and refuse new ones, until it is resumed."""
-    with open_store(data_dir, config) as store:
-        typer.echo(f"Suspended {store.suspend(name).name}.", err=True)
+    with open_operations(data_dir, config) as operations:
+        typer.echo(f"Suspended {operations.suspend(name)['name']}.", err=True)
 
 
 @app.command()
 def resume(name: Name, data_dir: DataDir = None, config: ConfigFile = None) -> None:
     """Serve a suspended tenant again."""
-    with open_store(data_dir, config) as store:
-        typer.echo(f"Resumed {store.resume(name).name}.", err=True)
+    with open_operations(data_dir, config) as operations:
+        typer.echo(f"Resumed {operations.resume(name)['name']}.", err=True)
 
 
 @app.command()
 def rotate_scope(name: Name, data_dir: DataDir = None, config: ConfigFile = None) -> None:
     """Make all that a tenant has cached unreachable. Its keys keep working."""
-    with open_store(data_dir, config) as store:
-        typer.echo(f"Rotated the scope of {store.rotate_scope(name).name}.", err=True)
+    with open_operations(data_dir, config) as operations:
+        typer.echo(f"Rotated the scope of {operations.rotate_scope(name)['name']}.", err=True)
 
 
 @app.command()
@@ -113,14 +118,11 @@ def erase(
     config: ConfigFile = None,
 ) -> None:
     """Erase a tenant for good, and print a receipt. Exits with 1 if a server has not confirmed."""
-    from partywall.config.loading import load_config
-    from partywall.tenancy import erasure
-
-    with open_store(data_dir, config) as store:
-        if store.tenant(name).status != "erased" and not yes:
+    with open_operations(data_dir, config) as operations:
+        if operations.tenant(name)["status"] != "erased" and not yes:
             question = f"Erase {name}? This can't be undone, and the name can't be used again."
             typer.confirm(question, abort=True, err=True)
-        receipt = erasure.erase(store, name, load_config(config).models, wait)
+        receipt = operations.erase(name, wait)
     if as_json:
         print(json.dumps(asdict(receipt), indent=2))
     else:
@@ -146,8 +148,8 @@ def log(
     config: ConfigFile = None,
 ) -> None:
     """Show the audit log: who changed which tenant or key, and when."""
-    with open_store(data_dir, config) as store:
-        print_rows(store.audit_log(name, limit), as_json=as_json, if_none="No changes.")
+    with open_operations(data_dir, config) as operations:
+        print_rows(operations.audit_log(name, limit=limit), as_json=as_json, if_none="No changes.")
 
 
 def _settings(options: dict[str, Any]) -> dict[str, Any]:
@@ -161,11 +163,11 @@ def _settings(options: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(text, str):
             continue
         flag, word = f"--{name.replace('_', '-')}", unset.get(name, "none")
-        if text.lower() == word and name != "cache_ttl":
+        if text.lower() == word and not name.endswith("_ttl"):
             settings[name] = None
         elif name == "models":
             settings[name] = [model.strip() for model in text.split(",")]
-        elif name in ("cache_ttl", "rotate_every"):
+        elif name in ("cache_ttl", "response_ttl", "rotate_every"):
             settings[name] = parse_duration(text, flag)
         else:
             try:

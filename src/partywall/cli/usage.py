@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from partywall.cli._store import ConfigFile, DataDir, open_store
+from partywall.cli._store import ConfigFile, DataDir, open_operations
 from partywall.cli._tables import Row, print_json, print_rows
 from partywall.core.errors import SetupError
 
@@ -34,19 +34,18 @@ def command(
 ) -> None:
     """Export requests and tokens by tenant and model."""
     from partywall.tenancy.times import parse_period
-    from partywall.tenancy.usage import UsageReport
 
-    with open_store(data_dir, config) as store:
-        report = UsageReport(store, tenant, *parse_period(since, until))
-        rows = report.requests() if by == "request" else report.totals(by)
+    with open_operations(data_dir, config) as operations:
+        start, end = parse_period(since, until)
+        usage = operations.usage(tenant, since=start, until=end, by=by)
         if output == "csv":
-            _print_csv(report.columns(by), rows)
+            _print_csv(usage.columns, usage.rows)
         elif output == "json":
-            print_json(rows)
-        elif len(table := list(islice(rows, MAX_TABLE_ROWS + 1))) > MAX_TABLE_ROWS:
+            print_json(usage.rows)
+        elif len(table := list(islice(usage.rows, MAX_TABLE_ROWS + 1))) > MAX_TABLE_ROWS:
             raise SetupError(f"a table holds at most {MAX_TABLE_ROWS} rows; use --format csv or json")
         else:
-            print_rows(table, as_json=False, if_none=f"No such usage in {store.database.location}.")
+            print_rows(table, as_json=False, if_none=f"No such usage in {operations.location}.")
 
 
 def _print_csv(columns: Sequence[str], rows: Iterable[Row]) -> None:

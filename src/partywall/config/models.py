@@ -1,5 +1,6 @@
 """The `models` section."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,6 +17,13 @@ from pydantic import (
 from partywall.config.section import Section
 from partywall.config.upstream import UpstreamConfig
 from partywall.core.retention import Eviction
+
+_NEVER_IGNORED = {
+    **dict.fromkeys(["cache_salt", "prompt_cache_key", "user", "safety_identifier"], "narrows a scope"),
+    **dict.fromkeys(["metadata", "metadata.user_id"], "narrows a scope in the Messages protocol"),
+    "model": "chooses the model",
+    "store": "keeps a response from being kept",
+}
 
 
 class FunctionConfig(Section):
@@ -79,6 +87,7 @@ class ModelConfig(Section):
     max_model_len: PositiveInt | None = None
     default_max_tokens: PositiveInt = 1024
     truncate: bool = False  # cut over-long input of requests that don't say
+    ignore_fields: list[str] = Field(default=[], max_length=64)  # dropped from requests, and named
     shared_prefixes: list[PrefixConfig] = []
     upstream: UpstreamConfig | None = None
 
@@ -94,6 +103,16 @@ class ModelConfig(Section):
     @property
     def runs_on(self) -> str:
         return self.upstream.kind if self.upstream else "the embedded engine"
+
+    @field_validator("ignore_fields")
+    @classmethod
+    def _leave_isolation_alone(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if not re.fullmatch(r"[\w-]+(\.[\w-]+){0,7}", name, re.ASCII):
+                raise ValueError("each must be a field's name, or a path to one such as tools.strict")
+            if name in _NEVER_IGNORED:
+                raise ValueError(f"{name} can't be ignored, since it {_NEVER_IGNORED[name]}")
+        return names
 
     @field_validator("source")
     @classmethod

@@ -22,8 +22,11 @@ class ServerConfig(Section):
     admin_port: int = Field(default=8001, ge=0, le=65535)
     threads: int | None = Field(default=None, ge=1, le=1024)
     max_body_bytes: PositiveInt = 16 * 2**20
+    kept_response_bytes: PositiveInt = 64 * 2**20  # for each tenant
     database_url: str | None = Field(default=None, repr=False)  # PostgreSQL; None is SQLite in data_dir
-    valkey_url: str | None = Field(default=None, repr=False)  # None keeps the limits in this process
+    valkey_url: str | None = Field(
+        default=None, repr=False
+    )  # None keeps limits and responses in this process
     store_grace: float = Field(default=DEFAULT_STORE_GRACE, ge=0, le=3600)
     tenant_queue: int = Field(default=1024, ge=0, le=100_000)  # requests waiting under a concurrency limit
     drain_timeout: float = Field(default=25, ge=0, le=3600)

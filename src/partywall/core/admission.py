@@ -1,4 +1,4 @@
-"""The gate between a request and a backend. A refusal raises, before anything is allocated."""
+"""Checks that a job fits its backend. A refusal raises, before anything is allocated."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -58,8 +58,9 @@ def _check_generation(job: Generation, capacity: Capacity) -> None:
         raise InvalidRequest(f"The number of prompts times n must be from 1 to {MAX_CHOICES}.", param="n")
     _check_inputs("prompt", [(prompt.tokens, prompt.max_tokens) for prompt in job.prompts], capacity)
     if job.prompt_logprobs and job.n > 1:  # each choice would compute the prompt, which is billed once
-        raise InvalidRequest("echo with logprobs needs n to be 1.", param="n")
+        raise InvalidRequest("Logprobs of the prompt need n to be 1.", param="n")
     check_ids(job.sampling.logit_bias, capacity.vocab_size, "logit_bias")
+    check_ids(job.sampling.stop_token_ids, capacity.vocab_size, "stop_token_ids")
     if any(job.sampling.min_tokens > prompt.max_tokens for prompt in job.prompts):
         raise InvalidRequest("min_tokens is more than max_tokens.", param="min_tokens")
 

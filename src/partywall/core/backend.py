@@ -1,8 +1,8 @@
-"""The contract between the API and whatever runs a model. Every method is called on the event loop."""
+"""The contract between serving and whatever runs a model. Every method is called on the event loop."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,8 @@ class Load:
 
 
 class Backend(Protocol):
+    """What generation and pooling have in common."""
+
     @property
     def capacity(self) -> Capacity:
         """Valid once `start` has returned."""
@@ -52,15 +54,6 @@ class Backend(Protocol):
 
     async def close(self) -> None: ...
 
-    async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
-        """Learn of every tenant, since allowances are shares of one pool. Called again on each change."""
-
-    async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
-        """Make these the shared prefixes, and return when they are warm. Any others are dropped."""
-
-    def shared_tokens(self, prefix: SharedPrefix) -> int:
-        """How many of a prefix's tokens its audience really shares: whole pages, or none."""
-
     async def erase(self, tenant: str) -> int | None:
         """End the tenant's work and zero its pages. Returns the tokens zeroed, or None if it can't zero."""
 
@@ -70,10 +63,32 @@ class Backend(Protocol):
 @runtime_checkable
 class Generator(Backend, Protocol):
     def generate(self, admitted: Admitted[Generation]) -> AsyncGenerator[Event, None]:
-        """Yield each choice's deltas and then its one ending, or raise. Closing it frees the work."""
+        """Refuses at once the fields that it can't honour. Work starts when the first event is asked for.
+
+        Each choice gives its deltas and then its one ending, or raises. Closing the events frees the work.
+        """
+
+    async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
+        """Learn of every tenant, since allowances are shares of one pool. Called again on each change."""
+
+    async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
+        """Make these the shared prefixes, and return when they are warm. Any others are dropped."""
+
+    def shared_tokens(self, prefix: SharedPrefix) -> int:
+        """How many of a prefix's tokens its audience really shares: whole pages, or none."""
 
 
 @runtime_checkable
 class Pooler(Backend, Protocol):
     async def pool(self, admitted: Admitted[Pooling]) -> Sequence[NDArray[np.float32]]:
         """Return a finite result for each input, in order, or raise. Cancelling it frees the work."""
+
+
+@runtime_checkable
+class Replicated(Protocol):
+    """A backend whose work is done by other servers."""
+
+    def describe_replicas(self) -> list[dict[str, Any]]: ...
+
+    def drain(self, url: str, draining: bool) -> None:
+        """A draining replica finishes what it has, and gets nothing new from this process."""

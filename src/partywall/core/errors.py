@@ -5,6 +5,10 @@ a pool size, a queue depth or an upstream's body. Only `SetupError` is for the o
 """
 
 
+class ClientDisconnect(Exception):
+    """The client has left, so there is nobody to tell."""
+
+
 class PartywallError(Exception):
     code = "error"
 
@@ -16,7 +20,7 @@ class PartywallError(Exception):
 
 
 class SetupError(PartywallError):
-    """The operator has something to mend. The message is one line and says how."""
+    """The operator has something to fix. The message is one line and says how."""
 
     code = "setup_error"
 
@@ -30,7 +34,23 @@ class InvalidRequest(Refusal):
 
 
 class ContextLengthExceeded(InvalidRequest):
+    """`tokens` is None for a text that is too long to be counted."""
+
     code = "context_length_exceeded"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        limit: int,
+        tokens: int | None = None,
+        output: int = 0,
+        param: str | None = None,
+    ) -> None:
+        super().__init__(message, param=param)
+        self.limit = limit
+        self.tokens = tokens
+        self.output = output
 
 
 class Unauthenticated(Refusal):
@@ -55,6 +75,10 @@ class TooSlow(Refusal):
 
 class BodyTooLarge(Refusal):
     code = "body_too_large"
+
+
+class UnsupportedEncoding(Refusal):
+    code = "unsupported_encoding"
 
 
 class TryLater(Refusal):

@@ -22,6 +22,11 @@ class Sampling:
     min_tokens: int = 0
     ignore_eos: bool = False
     stop: tuple[str, ...] = field(default=(), repr=False)
+    stop_token_ids: frozenset[int] = field(default=frozenset(), repr=False)
+
+    def end_ids(self, eos_ids: frozenset[int]) -> frozenset[int]:
+        """The tokens that end a reply, and are no part of its text."""
+        return self.stop_token_ids if self.ignore_eos else self.stop_token_ids | eos_ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +40,14 @@ class Constraint:
     """The output is one JSON value that `schema` allows. A backend enforces that, or refuses the job.
 
     With a `trigger` the output is free text, and such a value must follow each `trigger` in it.
+    With another `kind`, the output is text: `schema` is then its pattern, or a list of all that it may be.
     """
 
     schema: str = field(repr=False)  # as JSON; every $ref points into it
     param: str  # the request's field to name in a refusal
     trigger: str | None = None
     bare: bool = False  # output that opens with "{" counts as triggered
+    kind: Literal["json", "regex", "choice"] = "json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +101,7 @@ class Logprob:
     token_id: int = field(repr=False)
     value: float
     top: tuple[tuple[int, float], ...] = field(default=(), repr=False)  # (id, value), likeliest first
+    rank: int | None = None  # the likeliest token's is 1. Only of a prompt's tokens, where it is known
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +122,7 @@ class Ending:
     choice: int
     usage: Usage
     reason: Literal["stop", "length"]
+    stop_string: str | None = field(default=None, repr=False)  # the one that ended it
 
 
 Event = Delta | Ending

@@ -10,8 +10,16 @@ Side = Literal["left", "right"]
 
 
 @dataclass(frozen=True, slots=True)
+class Truncation:
+    """What a request says about cutting its input. None leaves it to the model's settings."""
+
+    keep: int | None = None
+    side: Side | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Fitting:
-    """How a request asks for its input to be fitted. By default nothing is cut and nothing is padded."""
+    """How an input is to be fitted. By default nothing is cut and nothing is padded."""
 
     keep: int | None = None  # `truncate_prompt_tokens`; -1 is all that fits
     side: Side = "right"  # the side that is cut off
@@ -54,6 +62,9 @@ def check_length(
     raise ContextLengthExceeded(
         f"This model's maximum context length is {limit} tokens. However, {counted} has "
         f"{count} tokens{asked}. Shorten it, or set truncate_prompt_tokens.",
+        limit=limit,
+        tokens=count,
+        output=output,
         param=item,
     )
 

@@ -37,6 +37,8 @@ class Lane(Protocol):
 
 
 class Engine:
+    """Gives the next step to the busy lane that has had the least time. Other threads only post to it."""
+
     def __init__(self, threads: int | None = None) -> None:
         self.team = Team(threads or usable_cores())
         self.memory = MemoryBudget()

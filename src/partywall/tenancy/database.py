@@ -31,12 +31,14 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql, sqlite
 
 from partywall.core.errors import SetupError
-from partywall.tenancy.schema import HEAD
+from partywall.tenancy.schema import ADDITIONS_HEAD, HEAD
 
 FILE_NAME = "partywall.db"
 TIMEOUT = 5  # seconds to wait for a lock or a connection
 
 _MIGRATION_LOCK = int.from_bytes(b"partywal")
+# By the table that holds a history's version: the folder of its migrations, and the last of them.
+_HISTORIES = {"alembic_version": ("versions", HEAD), "alembic_additions": ("additions", ADDITIONS_HEAD)}
 
 
 class StoreUnavailable(SetupError):
@@ -108,21 +110,24 @@ class Database:
 
     def _migrate(self) -> None:
         with self.read() as connection:
-            known = inspect(connection).has_table("alembic_version")
-            version = known and connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
-        if version == HEAD:
-            return
-        if version and version > HEAD:
+            versions = {table: _version(connection, table) for table in _HISTORIES}
+        if versions["alembic_version"] > HEAD:
             raise SetupError(f"the store {self.location} was written by a newer partywall; upgrade this one")
+        behind = {table: folder for table, (folder, head) in _HISTORIES.items() if versions[table] < head}
+        if not behind:
+            return
         from alembic import command, config  # slow to import, and rarely needed
 
         with self.write() as connection:
             if not self.is_sqlite:
                 connection.exec_driver_sql("SET LOCAL lock_timeout = '60s'")
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-            scripts = config.Config(attributes={"connection": connection})
-            scripts.set_main_option("script_location", "partywall.tenancy:migrations")
-            command.upgrade(scripts, "head")
+            for table, folder in behind.items():
+                scripts = config.Config(attributes={"connection": connection, "version_table": table})
+                scripts.set_main_option("script_location", "partywall.tenancy:migrations")
+                scripts.set_main_option("path_separator", "newline")
+                scripts.set_main_option("version_locations", f"partywall.tenancy:migrations/{folder}")
+                command.upgrade(scripts, "head")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -137,6 +142,13 @@ class Database:
 def as_dict(row: Row[Any]) -> dict[str, Any]:
     """SQLAlchemy's names are a subclass of str, which orjson refuses."""
     return {str(name): value for name, value in row._asdict().items()}
+
+
+def _version(connection: Connection, table: str) -> str:
+    """Empty for a history that has not begun."""
+    if not inspect(connection).has_table(table):
+        return ""
+    return connection.exec_driver_sql(f"SELECT version_num FROM {table}").scalar() or ""
 
 
 def _explain(error: BaseException | None) -> str:

@@ -102,10 +102,13 @@ def _receipt(
     for lease, report in reports.items():
         server = f"server {lease.removeprefix(SERVER_LEASE)}"
         if report is None:
-            unreachable.append(f"{server}: its cached pages; the server has not confirmed zeroing them")
+            unreachable.append(
+                f"{server}: its cached pages and kept responses; the server has not confirmed zeroing them"
+            )
             continue
         entries += report.config_entries
         erased.append(f"{server}: requests ended: {report.requests_ended}")
+        erased.append(f"{server}: any responses that it kept")
         for model, tokens in report.zeroed.items():
             what = "its cached pages"
             if dropped := report.prefixes_dropped.get(model):
@@ -120,6 +123,7 @@ def _receipt(
         entries.append("any shared prefix for this tenant; the file was not read, so run this with --config")
     if not reports:
         unreachable.append(
-            "anything that an upstream still caches; no server was running, so nothing was zeroed"
+            "anything that an upstream still caches or Valkey still keeps; "
+            "no server was running, so nothing was zeroed"
         )
     return Receipt(name, all(reports.values()), erased, unreachable, kept, list(dict.fromkeys(entries)))

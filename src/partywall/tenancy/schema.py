@@ -2,7 +2,10 @@
 
 from sqlalchemy import JSON, BigInteger, Column, Double, Index, Integer, LargeBinary, MetaData, String, Table
 
+# There are two histories. An earlier release refuses a store that is ahead of it in the first, so a table
+# that such a release can do without is added in the second, and both releases can share one store.
 HEAD = "0001"
+ADDITIONS_HEAD = "0001"
 
 metadata = MetaData()
 
@@ -23,6 +26,14 @@ tenants = Table(
     Column("rotated_at", Double, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("revision", BigInteger, nullable=False, index=True),
+)
+
+# The settings that the first release doesn't know, and would refuse in `tenants`. A tenant may have no row.
+added_settings = Table(
+    "added_settings",
+    metadata,
+    Column("tenant", String, primary_key=True),
+    Column("settings", JSON, nullable=False),
 )
 
 keys = Table(

@@ -12,6 +12,7 @@ from partywall.tenancy.alerts import AlertRecord
 from partywall.tenancy.directory import Directory
 from partywall.tenancy.health import StoreHealth
 from partywall.tenancy.journal import Journal
+from partywall.tenancy.kept import open_shelf
 from partywall.tenancy.limits import Limiter
 from partywall.tenancy.monitor import ProbeMonitor
 from partywall.tenancy.store import Store
@@ -27,6 +28,7 @@ class Tenancy:
         self.directory = Directory(store, self.health)
         self.journal = Journal(store, self.directory, self.health)
         self.limiter = Limiter.of(config.valkey_url, config.tenant_queue)
+        self.shelf = open_shelf(config.valkey_url, config.kept_response_bytes)
         self.monitor = ProbeMonitor(config.monitor)
         self.traffic = Traffic()
 

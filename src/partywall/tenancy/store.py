@@ -30,6 +30,10 @@ Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
 _KEYS = select(*(schema.keys.c[field.name] for field in fields(Key)))
+_TENANTS = select(schema.tenants, schema.added_settings.c.settings.label("added_settings")).outerjoin(
+    schema.added_settings, schema.added_settings.c.tenant == schema.tenants.c.name
+)
+_ADDED_SETTINGS = {"response_ttl"}
 
 
 class Conflict(InvalidRequest):
@@ -78,7 +82,7 @@ class Store:
                 "starts with a letter or a digit, and is not `all`",
                 param="name",
             )
-        values = TenantSettings().changed(settings).model_dump()
+        values = TenantSettings().changed(settings)
         tenants = schema.tenants
         with self._change("tenant.add", name) as change:
             taken = tenants.select().where(func.lower(tenants.c.name) == name.lower())
@@ -87,9 +91,10 @@ class Store:
                     "was erased, and its name can't be used again" if not other.secret else "already exists"
                 )
                 raise Conflict(f"tenant {other.name} {state}", param="name")
-            row = {"name": name, "status": "active", "settings": values, "secret": secrets.token_bytes(32)}
+            row = {"name": name, "status": "active", "settings": {}, "secret": secrets.token_bytes(32)}
             age = {"epoch": 0, "rotated_at": change.at, "created_at": change.at, "revision": change.revision}
             change.connection.execute(tenants.insert(), {**row, **age})
+            change.set_settings(name, values)
             change.detail |= settings
             return change.add_key("tenant", name)
 
@@ -101,7 +106,7 @@ class Store:
                 # The old schedule's rotations are folded in, or a retired scope could come back.
                 change.update(name, epoch=tenant.epoch_at(change.at), rotated_at=change.at)
             change.detail |= settings
-            return change.update(name, settings=changed.model_dump())
+            return change.set_settings(name, changed)
 
     def suspend(self, name: str) -> Tenant:
         with self._change("tenant.suspend", name) as change:
@@ -126,6 +131,7 @@ class Store:
         with self._change("tenant.erase", name) as change:
             execute = change.connection.execute
             change.update(name, status="erased", secret=b"", settings={})
+            execute(schema.added_settings.delete().where(schema.added_settings.c.tenant == name))
             revoked_at = func.coalesce(keys.c.revoked_at, change.at)
             revoke = keys.update().values(revoked_at=revoked_at, label="", revision=change.revision)
             execute(revoke.where(keys.c.tenant == name))
@@ -186,7 +192,7 @@ class Store:
     def tenants(self) -> list[Tenant]:
         """By name, erased ones included."""
         with self.database.read() as connection:
-            return [_tenant(row) for row in connection.execute(schema.tenants.select().order_by("name"))]
+            return [_tenant(row) for row in connection.execute(_TENANTS.order_by("name"))]
 
     def keys(self, tenant: str | None = None) -> list[Key]:
         query = _KEYS.order_by("created_at")
@@ -204,7 +210,7 @@ class Store:
             since = known if revision > known else 0
             # Keys first: whatever is committed meanwhile, no key then arrives without its tenant.
             keys = [Key(*row) for row in connection.execute(_KEYS.where(schema.keys.c.revision > since))]
-            rows = connection.execute(schema.tenants.select().where(schema.tenants.c.revision > since))
+            rows = connection.execute(_TENANTS.where(schema.tenants.c.revision > since))
             return Changes(revision, [_tenant(row) for row in rows], keys)
 
     def audit_log(self, tenant: str | None = None, limit: int = 1000) -> list[dict[str, Any]]:
@@ -252,6 +258,14 @@ class _Change:
         self.connection.execute(schema.tenants.update().where(named), values | {"revision": self.revision})
         return _find(self.connection, name)
 
+    def set_settings(self, name: str, settings: TenantSettings) -> Tenant:
+        added = schema.added_settings
+        self.connection.execute(added.delete().where(added.c.tenant == name))
+        self.connection.execute(
+            added.insert(), {"tenant": name, "settings": settings.model_dump(include=_ADDED_SETTINGS)}
+        )
+        return self.update(name, settings=settings.model_dump(exclude=_ADDED_SETTINGS))
+
     def add_key(
         self, kind: KeyKind, tenant: str | None, label: str = "", expires_at: float | None = None
     ) -> str:
@@ -264,14 +278,14 @@ class _Change:
 
 
 def _find(connection: Connection, name: str) -> Tenant:
-    named = schema.tenants.select().where(schema.tenants.c.name == name)
+    named = _TENANTS.where(schema.tenants.c.name == name)
     if not (is_name(name) and (row := connection.execute(named).first())):
         raise NotFound("there is no such tenant; `partywall tenant list` shows their names")
     return _tenant(row)
 
 
 def _tenant(row: Row[Any]) -> Tenant:
-    settings = TenantSettings.model_validate(row.settings)
+    settings = TenantSettings.model_validate(row.settings | (row.added_settings or {}))
     return Tenant(row.name, row.status, settings, row.secret, row.epoch, row.rotated_at, row.created_at)
 
 

@@ -13,6 +13,8 @@ from partywall.core.scope import DEFAULT_CACHE_TTL, TenantPolicy
 
 Status = Literal["active", "suspended", "erased"]
 
+DEFAULT_RESPONSE_TTL = 86_400.0
+
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _TEN_YEARS = 10 * 366 * 86_400
 
@@ -34,6 +36,7 @@ class TenantSettings(BaseModel):
     cache_ttl: float = Field(default=DEFAULT_CACHE_TTL, gt=0, le=_TEN_YEARS)
     isolate_users: bool = False
     rotate_every: float | None = Field(default=None, ge=1, le=_TEN_YEARS)
+    response_ttl: float = Field(default=DEFAULT_RESPONSE_TTL, ge=0, le=_TEN_YEARS)  # 0 keeps none
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         try:

@@ -29,6 +29,8 @@ MISTRAL = CallFormat("[TOOL_CALLS]", listed=True)
 FORCED = CallFormat('{"tool_calls":', listed=True)
 """A reply that is JSON throughout, which any engine can enforce for any model."""
 
+NO_PARAMETERS: Json = {"type": "object", "properties": {}}
+
 _PROBE_TOOL = {"function": {"name": "probe_tool", "description": "Probes."}}
 _PROBE_CALL = {"id": "123456789", "function": {"name": "probe_call", "arguments": {"a": 1}}}
 _PROBE_CHAT: list[Json] = [
@@ -91,7 +93,7 @@ def canonical_tool(tool: Mapping[str, Any]) -> Json:
         "function": {
             "name": function["name"],
             "description": function.get("description") or "",
-            "parameters": function.get("parameters") or {"type": "object", "properties": {}},
+            "parameters": function.get("parameters") or NO_PARAMETERS,
         },
     }
 

@@ -8,9 +8,10 @@ import sys
 from contextlib import suppress
 from importlib.metadata import version
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from partywall.core.jobs import Constraint
+from partywall.text.schemas import Schema, subschemas
 
 TRIAL_BYTES = 2**30
 
@@ -19,6 +20,8 @@ _LAYOUT: dict[str, object] = {"whitespace_pattern": r"( |\n[ \t]{0,24})"}
 if tuple(map(int, version("llguidance").split(".")[:2])) < (1, 9):
     # The releases that vLLM pins let that pattern repeat, so there JSON stays on one line.
     _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Forcing works out all the text that must come next, with no limit: a{1000}{1000} takes seconds.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 
 # llguidance's own messages quote the schema, and no error may.
@@ -51,9 +54,12 @@ def failure(matcher: LLMatcher) -> str | None:
 
 
 def _lark(constraint: Constraint) -> str:
-    schema = json.loads(constraint.schema) | {"x-guidance": _LAYOUT}
-    # Forcing works out all the text that must come next, with no limit: a{1000}{1000} takes seconds.
-    rules = ['%llguidance {"no_forcing": true}', f"value: %json {json.dumps(schema)}"]
+    schema = json.loads(constraint.schema)
+    if constraint.kind != "json":
+        return f"{_NO_FORCING}\nstart: {_regex(schema) if constraint.kind == 'regex' else _any_of(schema)}"
+    for part in list(subschemas(schema)):
+        _list_what_patterns_match(part)
+    rules = [_NO_FORCING, f"value: %json {json.dumps(schema | {'x-guidance': _LAYOUT})}"]
     if constraint.trigger is None:
         return "\n".join([*rules, "start: value"])
     # The text before a bare value can only be space, and so other text can't open with a brace.
@@ -66,6 +72,48 @@ def _lark(constraint: Constraint) -> str:
         f"start: {start}",
     ]
     return "\n".join(rules)
+
+
+def _regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, '')}/"
+
+
+def _any_of(texts: list[str]) -> str:
+    return " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
+
+
+def _list_what_patterns_match(part: Schema) -> None:
+    """After the listed members, llguidance allows a comma even if the patterns match no other name.
+
+    The reply would end there, so such patterns give their schemas to the members that they match.
+    """
+    patterns = part.get("patternProperties")
+    members, required = part.get("properties", {}), part.get("required", [])
+    is_closed = patterns and part.get("additionalProperties") is False
+    if not (is_closed and (type(patterns), type(members), type(required)) == (dict, dict, list)):
+        return
+    names = [name for name in [*members, *required] if isinstance(name, str)]
+    if not names or any(_matches_another(pattern, names) for pattern in part["patternProperties"]):
+        return
+    for pattern, schema in part.pop("patternProperties").items():
+        for name in set(names):
+            if _matches_something(f"{_regex(pattern)} & {_any_of([name])}"):
+                members[name] = {"allOf": [members.get(name, {}), schema]}
+    part["properties"] = {name: members[name] for name in names if name in members}
+
+
+def _matches_another(pattern: str, names: list[str]) -> bool:
+    # In ^a|b$, each half is open at one end.
+    is_anchored = re.fullmatch(r"\^([^|]*|\([^()]*\))\$", pattern)
+    return not is_anchored or _matches_something(f"{_regex(pattern)} & ~({_any_of(names)})")
+
+
+def _matches_something(terminal: str) -> bool:
+    """True as well if it doesn't compile, which leaves that to be said of the whole schema."""
+    grammar = f"{_NO_FORCING}\nstart: NAME\nNAME: {terminal}"
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()
+    return "NoExtension" not in matcher.get_error()
 
 
 def _try_each_line(seconds: float) -> None:

@@ -2,12 +2,16 @@
 
 import codecs
 from collections.abc import Sequence
+from itertools import compress
 
 from partywall.text.vocabulary import Vocabulary
 
 
 class OutputText:
-    """Releases text only once it is whole characters, and can't be the start of a stop string."""
+    """Releases text only once it is whole characters, and can't be the start of a stop string.
+
+    A control token is no part of the text, but a stop string finds it by its spelling.
+    """
 
     def __init__(self, vocabulary: Vocabulary, stop: Sequence[str] = (), *, new_text: bool = False) -> None:
         self._vocabulary = vocabulary
@@ -15,32 +19,47 @@ class OutputText:
         self._drop_space = new_text and vocabulary.opens_with_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self._shown: list[bool] = []  # for each character that is held
+        self.stop_string: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """Add a token, and return the text that it releases. Check `stopped` afterwards."""
-        return self.push_bytes(self._vocabulary.visible(token_id), may_stop=may_stop)
+        if data := self._vocabulary.visible(token_id):
+            return self.push_bytes(data, may_stop=may_stop)
+        return self._add(self._vocabulary.spelling(token_id).decode(), shown=False, may_stop=may_stop)
 
     def push_bytes(self, data: bytes, *, may_stop: bool = True) -> str:
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
-        seen = len(self._held)
-        text = self._held + self._decoder.decode(data)
-
-        if may_stop:
-            # A match must end in the new text: any before it fell under `min_tokens`.
-            starts = [text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stop]
-            if found := [start for start in starts if start >= 0]:
-                self.stopped, self._held = True, ""
-                return text[: min(found)]
-
-        safe = min((start_of_partial_match(text, stop) for stop in self._stop), default=len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        return self._add(self._decoder.decode(data), shown=True, may_stop=may_stop)
 
     def finish(self) -> str:
         """The text still held, once no token will follow."""
-        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
+        return "" if self.stopped else self._release(len(self._held)) + self._decoder.decode(b"", final=True)
+
+    def _add(self, new: str, *, shown: bool, may_stop: bool) -> str:
+        if not self._stop:
+            return new if shown else ""
+        seen = len(self._held)
+        text = self._held = self._held + new
+        self._shown += [shown] * len(new)
+
+        if may_stop:
+            # A match must end in the new text: any before it fell under `min_tokens`.
+            starts = {stop: text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stop}
+            if found := [(start, len(stop), stop) for stop, start in starts.items() if start >= 0]:
+                start, _, self.stop_string = min(found)
+                return self._release(start)
+        return self._release(min(start_of_partial_match(text, stop) for stop in self._stop))
+
+    def _release(self, count: int) -> str:
+        text = "".join(compress(self._held[:count], self._shown))
+        self._held, self._shown = self._held[count:], self._shown[count:]
+        return text
 
 
 def start_of_partial_match(text: str, stop: str) -> int:

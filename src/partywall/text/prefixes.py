@@ -7,7 +7,8 @@ from partywall.config.files import read_text
 from partywall.config.models import PrefixConfig
 from partywall.core.errors import InvalidRequest, SetupError
 from partywall.core.prefixes import SharedPrefix
-from partywall.text.template import ChatTemplate, Message
+from partywall.text.system_messages import TemplateMessage
+from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
 
 
@@ -41,7 +42,7 @@ class DeclaredPrefix:
             ids = self._tokenizer.encode_raw(self._text or "").ids
         return SharedPrefix(ids, None if config.audience == "all" else frozenset(config.audience))
 
-    def _encode_chat(self, messages: Sequence[Message]) -> tuple[int, ...]:
+    def _encode_chat(self, messages: Sequence[TemplateMessage]) -> tuple[int, ...]:
         """Templates frame a message by what follows it, so keep what two continuations have in common."""
         if self._template is None:
             raise SetupError("a shared prefix has a role or messages, but the model has no chat template")

@@ -28,7 +28,20 @@ class Piece(NamedTuple):
 
 
 class ReplyReader:
-    """Each state takes what it can from `_held`, and returns whether another state should go on."""
+    """A state machine. Each state takes what it can from `_held`, and returns whether another should go on.
+
+    opening           waits to see <think>                    -> before_reasoning, answer
+    before_reasoning  drops space                             -> reasoning
+    reasoning         gives reasoning up to </think>          -> after_reasoning
+    after_reasoning   drops space                             -> answer
+    answer            waits to see a call with no opener      -> before_call, content
+    content           gives content up to an opener           -> before_call
+    before_call       waits for a brace                       -> call, content
+    call              waits for a known name, or for all      -> rest_of_call, after_call, ignore, content
+    rest_of_call      gives arguments up to the last brace    -> after_call, ignore
+    after_call        drops what stands between calls         -> before_call, content, ignore
+    ignore            drops all
+    """
 
     def __init__(
         self, thinking: Thinking, form: CallFormat | None, names: Collection[str], *, parallel: bool = True
@@ -53,6 +66,10 @@ class ReplyReader:
         """Whether there are calls, all of them whole."""
         return self._calls > 0 and not self._in_arguments
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._state in (self._before_reasoning, self._reasoning)
+
     def feed(self, text: str) -> list[Piece]:
         self._held += text
         while self._held and self._state():
@@ -62,7 +79,7 @@ class ReplyReader:
 
     def finish(self) -> list[Piece]:
         """What is still held, once no text will follow."""
-        if self._state in (self._before_reasoning, self._reasoning):
+        if self.is_reasoning:
             self._emit("reasoning", self._held.rstrip())
         elif self._state not in (self._after_call, self._rest_of_call, self._ignore):
             rest = self._lead + self._object.text + self._held

@@ -41,7 +41,7 @@ def adopt(schema: Mapping[str, Any], param: str, root: str = "#") -> Schema:
     return copy
 
 
-def serialize(schema: Mapping[str, Any], param: str) -> str:
+def serialize(schema: object, param: str) -> str:
     try:
         data = orjson.dumps(schema)
     except orjson.JSONEncodeError:  # of all that it has parsed, orjson refuses to write only deep nesting
@@ -55,10 +55,10 @@ def _levels(schema: Schema) -> Iterator[list[Schema]]:
     level = [schema]
     while level:
         yield level
-        level = [child for parent in level for child in _children(parent) if isinstance(child, dict)]
+        level = [child for parent in level for child in children(parent) if isinstance(child, dict)]
 
 
-def _children(schema: Schema) -> Iterator[object]:
+def children(schema: Schema) -> Iterator[object]:
     for keyword, value in schema.items():
         if keyword in _HOLD_A_MAP and isinstance(value, dict):
             yield from value.values()
@@ -74,8 +74,6 @@ def _adopt_part(part: Schema, param: str, root: str, *, is_root: bool) -> None:
     for keyword in ("x-guidance", "$id"):
         if keyword in part:
             raise unusable(f"the keyword {keyword} is not supported there", param)
-    if part.get("uniqueItems") is False:
-        del part["uniqueItems"]
     if "$ref" in part:
         target = part["$ref"]
         if not isinstance(target, str) or not (target == "#" or target.startswith("#/")):

@@ -1,6 +1,7 @@
 """A checkpoint's chat template, rendered as Transformers renders it."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -19,11 +20,13 @@ from partywall.core.tokens import Tokens
 from partywall.text.calls import ToolSupport
 from partywall.text.controls import MARK
 from partywall.text.reply import END_THINK, THINK, Thinking
+from partywall.text.system_messages import SystemSupport, TemplateMessage, has_later_system_message
 from partywall.text.tokenizer import NAMED_TOKENS, Tokenizer
 
-Message = Mapping[str, Any]
-
 _SERVERS_VARIABLES = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
+_HELLO = [{"role": "user", "content": "a"}]
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class ChatTemplate:
@@ -42,7 +45,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self.source = source
         self.variables = frozenset(jinja2.meta.find_undeclared_variables(environment.parse(source)))
-        self._options = self.variables - _SERVERS_VARIABLES - set(NAMED_TOKENS)
+        self.options = self.variables - _SERVERS_VARIABLES - set(NAMED_TOKENS)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Self | None:
@@ -55,13 +58,34 @@ class ChatTemplate:
 
     @cached_property
     def tool_support(self) -> ToolSupport:
-        def render(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> str:
-            try:
-                return self._render(messages, tools, {}, True)
-            except Exception:  # see `encode`
-                return ""
+        return ToolSupport.probe(self._try)
 
-        return ToolSupport.probe(render)
+    @cached_property
+    def system_support(self) -> SystemSupport:
+        return SystemSupport.probe(self._try)
+
+    @cached_property
+    def thinking_switch(self) -> str | None:
+        """The option that turns reasoning on and off."""
+        for name in THINKING_SWITCHES:
+            if self._try(_HELLO, options={name: True}) != self._try(_HELLO, options={name: False}):
+                return name
+        return None
+
+    @cached_property
+    def thinks_unasked(self) -> bool:
+        """Whether the prompt calls for reasoning when no option is set."""
+        if self.thinking_switch:
+            return self._try(_HELLO) == self._try(_HELLO, options={self.thinking_switch: True})
+        return self._try(_HELLO).rstrip().endswith(THINK)
+
+    def reads(self, option: str, value: object) -> bool:
+        """Some templates refuse a value that they don't know."""
+        return option in self.options and bool(self._try(_HELLO, options={option: value}))
+
+    def folds_system_messages(self, messages: Sequence[TemplateMessage]) -> bool:
+        """Whether any would be joined to another message."""
+        return has_later_system_message(messages) and self.system_support.adapt(messages) != messages
 
     def thinking(self, prompt: Tokens) -> Thinking:
         """Whether a reply to this prompt holds reasoning."""
@@ -71,21 +95,27 @@ class ChatTemplate:
 
     def encode(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[TemplateMessage],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         options: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         may_think: bool = True,
     ) -> Tokens:
         """Messages and tools are in OpenAI's form. Without `may_think`, the answer is to come at once."""
-        if unknown := sorted((options or {}).keys() - self._options):
+        if unknown := sorted((options or {}).keys() - self.options):
             raise InvalidRequest(
                 f"This model's chat template has no option {unknown[0][:64]!r}.", param="chat_template_kwargs"
             )
         self._tokenizer.check_size(_size([messages, tools, options]))  # before any of it is copied
-        if not may_think and "enable_thinking" in self._options:
-            options = {**(options or {}), "enable_thinking": False}
+        if not may_think and self.thinking_switch:
+            options = {**(options or {}), self.thinking_switch: False}
+        if has_later_system_message(messages):
+            messages = self.system_support.adapt(messages)
+        if continue_final_message:
+            end = f"END{secrets.token_hex(8)} "
+            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + end}]
         try:
             if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
                 messages, tools = self.tool_support.adapt(messages, tools or ())
@@ -98,7 +128,9 @@ class ChatTemplate:
             ) from None
         except Exception:  # a template is a program, and fails in any way on a shape that it doesn't expect
             raise InvalidRequest("The chat template can't render these messages.", param="messages") from None
-        if (
+        if continue_final_message:
+            rendered = _cut_at(end, rendered)
+        elif (
             not may_think
             and rendered.rstrip().endswith(THINK)
             and not rendered.rstrip().endswith(MARK + THINK)
@@ -106,9 +138,21 @@ class ChatTemplate:
             rendered += f"\n{END_THINK}\n\n"
         return self._tokenizer.encode_rendered(rendered)
 
+    def _try(
+        self,
+        messages: Sequence[TemplateMessage],
+        tools: Sequence[Mapping[str, Any]] = (),
+        options: Mapping[str, Any] | None = None,
+    ) -> str:
+        """For finding out what the template does. Gives "" if it refuses."""
+        try:
+            return self._render(messages, tools, options or {}, True)
+        except Exception:  # see `encode`
+            return ""
+
     def _render(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[TemplateMessage],
         tools: Sequence[Mapping[str, Any]] | None,
         options: Mapping[str, Any],
         add_generation_prompt: bool,
@@ -122,7 +166,7 @@ class ChatTemplate:
             add_generation_prompt=add_generation_prompt,
         )
 
-    def _marked(self, message: Message) -> dict[str, Any]:
+    def _marked(self, message: TemplateMessage) -> dict[str, Any]:
         marked: dict[str, Any] = self._tokenizer.controls.mark(dict(message))
         if marked["role"] == "developer" and "developer" not in self.source:
             marked["role"] = "system"
@@ -145,6 +189,16 @@ class _GenerationTag(jinja2.ext.Extension):
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _cut_at(end: str, rendered: str) -> str:
+    """`end` ends in a space, which shows whether the template trims a message."""
+    before, found, after = rendered.partition(end.rstrip())
+    if not found:
+        raise InvalidRequest(
+            "The chat template leaves out the last message, so that can't be continued.", param="messages"
+        )
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _size(value: Any) -> int:

@@ -123,7 +123,8 @@ class Tokenizer:
     def _too_long(self, most: str) -> ContextLengthExceeded:
         return ContextLengthExceeded(
             f"This model's maximum context length is {self.window} tokens. However, a text has more than "
-            f"{most}, which is the most that is read, even to be truncated."
+            f"{most}, which is the most that is read, even to be truncated.",
+            limit=self.window or 0,
         )
 
     def _spell_out_controls(self, tokens: Tokens) -> Tokens:

@@ -57,3 +57,8 @@ class Vocabulary:
             return spelling.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def count_characters(data: bytes) -> int:
+    """Each character counts at its first byte, whichever tokens hold the rest."""
+    return sum(byte & 0xC0 != 0x80 for byte in data)

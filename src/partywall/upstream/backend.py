@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from partywall.core.admission import Admitted, Backlog, Capacity
 from partywall.core.backend import Load
 from partywall.core.errors import Forbidden, SetupError
+from partywall.core.fields import all_in_one
 from partywall.core.jobs import Ending, Event, Generation, Pooling, Usage
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.salt import Salter
 from partywall.core.scope import Scope, TenantPolicy
 from partywall.core.tokens import Tokens
-from partywall.upstream.constraints import check_accepted
+from partywall.upstream.constraints import unaccepted
 from partywall.upstream.dialect import unsupported
 from partywall.upstream.driver import Driver
 from partywall.upstream.link import Failure, Final
@@ -38,6 +39,8 @@ log = logging.getLogger(__name__)
 
 
 class Upstream:
+    """What generation and pooling have in common: the replicas, and the work in progress on them."""
+
     def __init__(self, name: str, fleet: Fleet, driver: Driver, capacity: Capacity, max_queue: int) -> None:
         self.capacity = capacity
         self.replicas = fleet.replicas
@@ -47,8 +50,6 @@ class Upstream:
         self._supervisors = {replica: Supervisor(replica, fleet) for replica in fleet.replicas}
         self._backlog = Backlog(max_queue)
         self._outboxes: dict[asyncio.Queue[Any], str] = {}  # of the jobs in progress, with their tenants
-        self._tenants: Sequence[TenantPolicy] = ()
-        self._renew_salter()
 
     @property
     def ready(self) -> bool:
@@ -74,22 +75,6 @@ class Upstream:
     async def close(self) -> None:
         await asyncio.gather(*(supervisor.close() for supervisor in self._supervisors.values()))
 
-    async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
-        self._tenants = tenants
-        self._renew_salter()
-
-    async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
-        """The plug-in pins them itself, from the same config. This only confirms that it has."""
-        self._fleet.prefixes = prefixes
-        self._renew_salter()
-        await asyncio.gather(*(supervisor.confirm_prefixes() for supervisor in self._supervisors.values()))
-
-    def shared_tokens(self, prefix: SharedPrefix) -> int:
-        if "P6" not in self.promises:
-            return 0
-        pages = [replica.plugin.page_size for replica in self.replicas if replica.plugin]
-        return min(len(prefix.ids) // page * page for page in pages)
-
     async def erase(self, tenant: str) -> None:
         for outbox, owner in self._outboxes.items():
             if owner == tenant:
@@ -99,13 +84,14 @@ class Upstream:
         running = sum(replica.running for replica in self.replicas)
         return Load(running=running, waiting=self._fleet.router.waiting)
 
-    def drain(self, replica: Replica, draining: bool) -> None:
-        """A draining replica finishes what it has, and gets nothing new from this process."""
-        replica.draining = draining
-        self._fleet.router.dispatch()
+    def describe_replicas(self) -> list[dict[str, Any]]:
+        return [{**replica.describe(), "serving": replica.serving} for replica in self.replicas]
 
-    def _renew_salter(self) -> None:
-        self._driver.salter = Salter([*self._tenants, PROBE_TENANT], self._fleet.prefixes)
+    def drain(self, url: str, draining: bool) -> None:
+        for replica in self.replicas:
+            if replica.url == url:
+                replica.draining = draining
+        self._fleet.router.dispatch()
 
     async def _wait_for_verdicts(self) -> None:
         """Until no replica is being verified and one serves. One that is down may still be loading."""
@@ -166,12 +152,37 @@ class Upstream:
 
 
 class UpstreamGenerator(Upstream):
+    def __init__(self, name: str, fleet: Fleet, driver: Driver, capacity: Capacity, max_queue: int) -> None:
+        super().__init__(name, fleet, driver, capacity, max_queue)
+        self._tenants: Sequence[TenantPolicy] = ()
+        self._renew_salter()
+
     def generate(self, admitted: Admitted[Generation]) -> AsyncGenerator[Event, None]:
-        job = admitted.job
-        if job.constraint:
-            check_accepted(job.constraint, self._fleet.config.accept_shared_grammar_cache)
-        self._driver.dialect.check(job)
+        job, accepted = admitted.job, self._fleet.config.accept_shared_grammar_cache
+        refusals = list(unaccepted(job.constraint, accepted)) if job.constraint else []
+        refusals += self._driver.dialect.refusals(job)
+        if refusals:
+            raise all_in_one(refusals)
         return self._run(job.scope, [partial(self._choose, job, index) for index in range(job.choices)])
+
+    async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
+        self._tenants = tenants
+        self._renew_salter()
+
+    async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
+        """The plug-in pins them itself, from the same config. This only confirms that it has."""
+        self._fleet.prefixes = prefixes
+        self._renew_salter()
+        await asyncio.gather(*(supervisor.confirm_prefixes() for supervisor in self._supervisors.values()))
+
+    def shared_tokens(self, prefix: SharedPrefix) -> int:
+        if "P6" not in self.promises:
+            return 0
+        pages = [replica.plugin.page_size for replica in self.replicas if replica.plugin]
+        return min(len(prefix.ids) // page * page for page in pages)
+
+    def _renew_salter(self) -> None:
+        self._driver.salter = Salter([*self._tenants, PROBE_TENANT], self._fleet.prefixes)
 
     async def _choose(self, job: Generation, index: int, emit: Callable[[Event], None]) -> None:
         prompt = job.prompts[index // job.n]

@@ -1,12 +1,12 @@
 """Turns an engine's stream into one choice's deltas and ending, and believes none of its counts."""
 
-import json
 from collections.abc import Callable, Iterable
 from typing import Literal
 
 from partywall.core.jobs import Delta, Ending, Logprob, Usage
 from partywall.text.output import OutputText
 from partywall.text.vocabulary import Vocabulary
+from partywall.upstream.constraints import is_satisfied
 from partywall.upstream.dialect import ChoiceRequest, Step
 from partywall.upstream.link import Failure
 
@@ -30,7 +30,7 @@ class ChoiceReader:
         self._new_text = ""
         self._logprobs: tuple[Logprob, ...] = ()
         self._prompt_logprobs: tuple[Logprob, ...] = ()
-        self._json: list[str] = []
+        self._whole_text: list[str] = []
         self._output = 0
         self._reason: Literal["stop", "length"] | None = None
         self.started = False
@@ -53,7 +53,7 @@ class ChoiceReader:
     def ending(self) -> Ending:
         if self._reason is None:
             raise Failure("ended its stream before the reply was finished")
-        return Ending(self._index, self._usage(), self._reason)
+        return Ending(self._index, self._usage(), self._reason, self._text.stop_string)
 
     def _step(self, step: Step) -> bool:
         self._check(step)
@@ -86,7 +86,7 @@ class ChoiceReader:
     def _advance(self, step: Step, made: int) -> None:
         job, limit = self._request.job, self._request.prompt.max_tokens
         before = self._output
-        text = self._add_ids(step) if step.text is None else self._add_text(step.text, made)
+        text = self._add_ids(step) if step.text is None else self._add_text(step, made)
         if self._text.stopped:
             self._reason = "stop"
         elif self._reason is None and self._output == limit:
@@ -98,7 +98,9 @@ class ChoiceReader:
         if self._reason:
             text += self._text.finish()
         if job.constraint:
-            self._check_json(text)
+            self._whole_text.append(text)
+            if self._reason == "stop" and not is_satisfied(job.constraint, "".join(self._whole_text)):
+                raise Failure("ignored the schema")
 
         kept = 0 if job.logprobs is None else self._output - before
         echoed = len(self._request.prompt.tokens) - 1 if job.prompt_logprobs and not before else 0
@@ -113,7 +115,7 @@ class ChoiceReader:
         text = ""
         for token in step.ids[: self._request.prompt.max_tokens - self._output]:
             self._output += 1
-            if token in self._request.eos_ids and not sampling.ignore_eos:
+            if token in self._request.end_ids:
                 self._reason = "stop"
                 break
             text += self._text.push(token, may_stop=self._output > sampling.min_tokens)
@@ -121,20 +123,15 @@ class ChoiceReader:
                 break
         return text
 
-    def _add_text(self, text: str, made: int) -> str:
+    def _add_text(self, step: Step, made: int) -> str:
+        """For tokens of which the engine gave only the text, and the last one's id."""
+        if not self._request.job.sampling.stop_token_ids.isdisjoint(step.ids):
+            raise Failure("hid a stop token inside a character")
+        text = step.text or ""
         self._output = min(self._output + made, self._request.prompt.max_tokens)
         return self._text.push_bytes(
             text.encode(), may_stop=self._output > self._request.job.sampling.min_tokens
         )
-
-    def _check_json(self, text: str) -> None:
-        """An engine that can't compile a grammar may generate free text instead."""
-        self._json.append(text)
-        if self._reason == "stop":
-            try:
-                json.loads("".join(self._json))
-            except (ValueError, RecursionError):
-                raise Failure("ignored the schema") from None
 
     def _usage(self) -> Usage:
         return Usage(len(self._request.prompt.tokens), self.cached_tokens or 0, self._output)

@@ -1,6 +1,6 @@
 """What the gateway needs of an engine. Prompts travel as token ids, so no engine parses users' text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -38,7 +38,7 @@ class ChoiceRequest:
     job: Generation
     prompt: Prompt
     seed: int | None
-    eos_ids: frozenset[int]
+    end_ids: frozenset[int]
 
 
 @dataclass(slots=True)
@@ -81,8 +81,8 @@ class Dialect(Protocol):
 
     async def tokenize(self, link: Link, facts: Facts, text: str) -> list[int]: ...
 
-    def check(self, job: Generation) -> None:
-        """Raise InvalidRequest for a field that the engine would ignore or change."""
+    def refusals(self, job: Generation) -> Iterator[InvalidRequest]:
+        """One for each field that the engine would ignore or change."""
 
     def encode(
         self, request: ChoiceRequest, facts: Facts, placement: Placement

@@ -32,7 +32,7 @@ class Driver:
     ) -> ChoiceReader:
         """Returns only a choice that ran to its end. A failure after its first delta is Final."""
         seed = None if job.sampling.seed is None else job.sampling.seed + index % job.n
-        request = ChoiceRequest(job, job.prompts[index // job.n], seed, self._eos_ids)
+        request = ChoiceRequest(job, job.prompts[index // job.n], seed, job.sampling.end_ids(self._eos_ids))
         choice = ChoiceReader(index, request, self.tokenizer.vocabulary, self.vocab_size, emit)
         salt, slot = self._salt(seat, job.scope), seat.slot
         placement = Placement(salt, slot.number, slot.begin(job.scope.digest)) if slot else Placement(salt)

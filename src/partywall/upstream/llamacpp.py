@@ -1,13 +1,14 @@
 """llama.cpp's server, through its native routes. It has no salts: see `slots`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import orjson
 
-from partywall.core.jobs import Generation, Logprob, Pooling
+from partywall.core.errors import InvalidRequest
+from partywall.core.jobs import Constraint, Generation, Logprob, Pooling
 from partywall.core.tokens import Tokens
-from partywall.upstream.constraints import check_keywords
+from partywall.upstream.constraints import skipped_keywords
 from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
 from partywall.upstream.link import EngineReply, Failure, Final, Link, Rejected, parse
 
@@ -90,17 +91,19 @@ class LlamaCpp:
             _Tokenized, await link.fetch("/tokenize", {"content": text, "add_special": False})
         ).tokens
 
-    def check(self, job: Generation) -> None:
+    def refusals(self, job: Generation) -> Iterator[InvalidRequest]:
         sampling = job.sampling
         if job.constraint:
-            check_keywords(job.constraint)
+            yield from skipped_keywords(job.constraint)
+        if job.constraint and job.constraint.kind == "regex":
+            yield unsupported(job.constraint.param, "it takes no regular expression")
         if job.prompt_logprobs:
-            raise unsupported("echo", "it gives no logprobs for the prompt")
-        if sampling.min_tokens and not sampling.ignore_eos:
-            raise unsupported("min_tokens", "it has no such setting")
+            yield unsupported("echo", "it gives no logprobs for the prompt")
+        if sampling.min_tokens and (sampling.stop_token_ids or not sampling.ignore_eos):
+            yield unsupported("min_tokens", "it has no such setting")
         for name in ("presence_penalty", "frequency_penalty"):
             if getattr(sampling, name):
-                raise unsupported(name, "it would count the prompt's tokens too; use repetition_penalty")
+                yield unsupported(name, "it would count the prompt's tokens too; use repetition_penalty")
 
     def encode(
         self, request: ChoiceRequest, facts: Facts, placement: Placement
@@ -109,8 +112,7 @@ class LlamaCpp:
         if placement.slot is None:
             raise ValueError("llama.cpp would pick a slot itself, with another scope's prompt in it")
         # Every field is sent, or the server's flags would decide it.
-        schema = {"json_schema": orjson.Fragment(job.constraint.schema)} if job.constraint else {}
-        return "/completion", schema | {
+        return "/completion", _grammar(job.constraint) | {
             "prompt": request.prompt.tokens.ids,
             "n_predict": request.prompt.max_tokens,
             "id_slot": placement.slot,
@@ -173,3 +175,12 @@ class LlamaCpp:
         if [result.index for result in reply.data] != list(range(len(inputs))):
             raise Failure("sent results that don't match the inputs")
         return Pooled([result.embedding for result in reply.data], reply.usage.prompt_tokens)
+
+
+def _grammar(constraint: Constraint | None) -> dict[str, Any]:
+    if constraint is None:
+        return {}
+    if constraint.kind == "json":
+        return {"json_schema": orjson.Fragment(constraint.schema)}
+    texts = ("".join(f"\\U{ord(letter):08x}" for letter in text) for text in orjson.loads(constraint.schema))
+    return {"grammar": "root ::= " + " | ".join(f'"{text}"' for text in texts)}

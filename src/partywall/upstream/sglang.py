@@ -1,13 +1,14 @@
 """SGLang, through its native routes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import RootModel
 
-from partywall.core.jobs import Generation, Logprob, Pooling, Sampling
+from partywall.core.errors import InvalidRequest
+from partywall.core.jobs import Constraint, Generation, Logprob, Pooling, Sampling
 from partywall.core.tokens import Tokens
-from partywall.upstream.constraints import check_keywords
+from partywall.upstream.constraints import pattern_of, skipped_keywords
 from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
 from partywall.upstream.link import EngineReply, Failure, Link, Rejected, parse
 
@@ -77,14 +78,14 @@ class Sglang:
         body = {"model": facts.model, "prompt": text, "add_special_tokens": False}
         return parse(_Tokenized, await link.fetch("/tokenize", body)).tokens
 
-    def check(self, job: Generation) -> None:
+    def refusals(self, job: Generation) -> Iterator[InvalidRequest]:
         sampling = job.sampling
         if job.constraint:
-            check_keywords(job.constraint)
+            yield from skipped_keywords(job.constraint)
         if sampling.seed is not None and sampling.temperature > 0:
-            raise unsupported("seed", "it doesn't seed each request")
+            yield unsupported("seed", "it doesn't seed each request")
         if job.logprobs is not None and _changes_logits(sampling):
-            raise unsupported("logprobs", "they need temperature 0 or 1, with no penalty or logit_bias")
+            yield unsupported("logprobs", "they need temperature 0 or 1, with no penalty or logit_bias")
 
     def encode(
         self, request: ChoiceRequest, facts: Facts, placement: Placement
@@ -105,9 +106,9 @@ class Sglang:
                 "frequency_penalty": sampling.frequency_penalty,
                 "repetition_penalty": sampling.repetition_penalty,
                 "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
-                "json_schema": job.constraint and job.constraint.schema,
+                **_grammar(job.constraint),
                 "ignore_eos": sampling.ignore_eos,
-                "stop_token_ids": [] if sampling.ignore_eos else sorted(request.eos_ids),
+                "stop_token_ids": sorted(request.end_ids),
             },
             "return_logprob": job.logprobs is not None,
             "top_logprobs_num": job.logprobs or 0,
@@ -147,6 +148,12 @@ class Sglang:
         if any(meta.finish_reason and meta.finish_reason.type == "abort" for meta in metas):
             raise Failure("aborted the request")
         return Pooled([result.embedding for result in results], sum(m.prompt_tokens or 0 for m in metas))
+
+
+def _grammar(constraint: Constraint | None) -> dict[str, str | None]:
+    if constraint and constraint.kind != "json":
+        return {"regex": pattern_of(constraint)}
+    return {"json_schema": constraint.schema if constraint else None}
 
 
 def _changes_logits(sampling: Sampling) -> bool:

@@ -47,6 +47,17 @@ class Fleet:
 
 
 class Supervisor:
+    """Moves one replica between its states. Only one that is serving gets tenants' requests.
+
+    down        it doesn't answer its health check        -> verifying, when it does
+    verifying   it is a process that has not been tested  -> serving, unverified, leaking
+    serving     it passed, and is tested again and again  -> unverified, leaking
+    unverified  a test could not be finished              -> serving, leaking
+    leaking     one scope hit another's prompt            -> verifying, only as a new process
+
+    From any state it goes down when it stops answering, and to verifying when its facts change.
+    """
+
     def __init__(self, replica: Replica, fleet: Fleet) -> None:
         self._replica = replica
         self._fleet = fleet

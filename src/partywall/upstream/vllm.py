@@ -1,13 +1,14 @@
 """vLLM, through its completions and pooling routes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import orjson
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import ValidationError
 
 from partywall.core.errors import InvalidRequest
-from partywall.core.jobs import Generation, Logprob, Pooling
+from partywall.core.jobs import Constraint, Generation, Logprob, Pooling, Sampling
 from partywall.core.tokens import Tokens
 from partywall.text.tokenizer import Tokenizer
 from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
@@ -119,9 +120,9 @@ class Vllm:
         body = {"model": facts.model, "prompt": text, "add_special_tokens": False}
         return parse(_Tokenized, await link.fetch("/tokenize", body)).tokens
 
-    def check(self, job: Generation) -> None:
+    def refusals(self, job: Generation) -> Iterator[InvalidRequest]:
         if 0 < job.sampling.temperature < MIN_TEMPERATURE:
-            raise unsupported("temperature", f"use 0, or at least {MIN_TEMPERATURE}")
+            yield unsupported("temperature", f"use 0, or at least {MIN_TEMPERATURE}")
 
     def encode(
         self, request: ChoiceRequest, facts: Facts, placement: Placement
@@ -135,10 +136,10 @@ class Vllm:
             "cache_salt": placement.salt,
             "seed": None if request.seed is None else request.seed % 2**63,
             "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
-            "stop_token_ids": [] if sampling.ignore_eos else sorted(request.eos_ids),
+            "stop_token_ids": sorted(request.end_ids | self._spelled_by_stop_strings(sampling)),
             # The gateway finds stop strings itself, but the count of cached tokens comes only if vLLM ends.
             "stop": sampling.stop[:MAX_STOP_STRINGS],
-            "structured_outputs": job.constraint and {"json": job.constraint.schema},
+            "structured_outputs": job.constraint and _structured_outputs(job.constraint),
             "logprobs": job.logprobs,
             "echo": job.prompt_logprobs,
             "return_token_ids": True,
@@ -192,6 +193,11 @@ class Vllm:
         vectors = [result.data or [] if result.score is None else [result.score] for result in reply.data]
         return Pooled(vectors, reply.usage.prompt_tokens)
 
+    def _spelled_by_stop_strings(self, sampling: Sampling) -> set[int]:
+        """vLLM's own stop strings don't see control tokens. Under min_tokens, it would never write these."""
+        ids = map(self._tokenizer.token_id, () if sampling.min_tokens else sampling.stop)
+        return {token for token in ids if token in self._tokenizer.control_ids and token is not None}
+
     def _spell_pair(self, tokens: Tokens) -> tuple[str, str]:
         """Two texts that vLLM, which parses control tokens, will turn back into exactly these ids."""
         parts = [tokens.select([part == wanted for part in tokens.parts]).ids for wanted in (0, 1)]
@@ -204,6 +210,11 @@ class Vllm:
                 param="documents",
             )
         return first, second
+
+
+def _structured_outputs(constraint: Constraint) -> dict[str, Any]:
+    value = constraint.schema if constraint.kind == "json" else orjson.loads(constraint.schema)
+    return {constraint.kind: value}
 
 
 def _read_metrics(page: bytes) -> tuple[Mapping[str, str], str | None]:

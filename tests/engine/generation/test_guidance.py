@@ -7,10 +7,12 @@ import sys
 
 import pytest
 
-from partywall.api.generation.tools import Tool, forced_constraint, strict_constraint
 from partywall.core.errors import InvalidRequest
+from partywall.core.fields import FieldReport
 from partywall.core.jobs import Constraint
 from partywall.engine.generation.guidance import Guidance
+from partywall.http.protocols.chat.request import ChatTool
+from partywall.serving.constraints import forced_constraint, strict_constraint
 from partywall.text.calls import HERMES, LLAMA, MISTRAL
 from partywall.text.trial import Trial
 from tests.support.families import tool
@@ -19,6 +21,10 @@ FLAG = Constraint(json.dumps({"type": "array", "items": {"type": "boolean"}}), "
 SLOW = Constraint(json.dumps({"patternProperties": {f"^a{n}x": {"const": 1} for n in range(500)}}), "tools")
 GOOD, BAD = ('{"name": "f", "arguments": {"a": ' + value + "}}" for value in ("true", "1"))
 LOOSE = '{"name": "g", "arguments": {"b": 1}}'
+
+
+def read_tool(spec):
+    return ChatTool.model_validate(spec).function.tool()
 
 
 @pytest.fixture
@@ -80,7 +86,7 @@ async def test_tokens_that_write_nothing_are_never_allowed(tokenizer, guidance):
 )
 async def test_a_strict_tool_is_held_to_its_schema_within_free_text(allows, form, text, allowed):
     tools = [tool("f", strict=True, a={"type": "boolean"}), tool("g", b={"type": "string"})]
-    assert await allows(strict_constraint(list(map(Tool.model_validate, tools)), form), text) == allowed
+    assert await allows(strict_constraint(list(map(read_tool, tools)), form, FieldReport()), text) == allowed
 
 
 async def test_each_tool_keeps_its_own_definitions(allows):
@@ -88,11 +94,11 @@ async def test_each_tool_keeps_its_own_definitions(allows):
     for name, value in (("f", {"$ref": "#/data"}), ("g", 2)):
         spec = tool(name, a={"$ref": "#/$defs/A"})
         spec["function"]["parameters"]["$defs"] = {"A": {"const": value}}
-        tools.append(Tool.model_validate(spec))
+        tools.append(read_tool(spec))
 
     async def may_call(*calls, parallel=True):
         reply = {"tool_calls": [{"name": name, "arguments": {"a": value}} for name, value in calls]}
-        return await allows(forced_constraint(tools, parallel, None), json.dumps(reply))
+        return await allows(forced_constraint(tools, parallel, None, FieldReport()), json.dumps(reply))
 
     assert await may_call(("f", {"$ref": "#/data"}), ("g", 2))
     assert not await may_call(("f", 2))
@@ -127,6 +133,6 @@ async def test_slow_schemas_are_stopped_and_hold_another_tenant_up_for_one_trial
 
 
 def test_llguidance_is_not_imported_at_the_start():
-    modules = "partywall.api.routes, partywall.engine.generation.choice"
+    modules = "partywall.server, partywall.engine.generation.choice"
     code = f"import sys, {modules}; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

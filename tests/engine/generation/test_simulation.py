@@ -184,7 +184,13 @@ def test_pages_are_conserved_scopes_hold_and_every_request_ends_once(eviction, c
     seen = Counter()
     for seed in range(12):
         simulation = Simulation(seed, eviction)
-        actions = [simulation.submit, simulation.cancel, simulation.set_prefixes, simulation.erase, simulation.step]
+        actions = [
+            simulation.submit,
+            simulation.cancel,
+            simulation.set_prefixes,
+            simulation.erase,
+            simulation.step,
+        ]
         simulation.set_prefixes()
         for action in simulation.random.choices(actions, [20, 6, 1, 0.5, 70], k=500):
             action()

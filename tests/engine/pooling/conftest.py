@@ -2,12 +2,13 @@ from contextlib import closing
 
 import pytest
 
-from partywall.cli._models import ModelLoader
 from partywall.config.models import ModelConfig
+from partywall.server import Backends
+from partywall.serving.loading import load_model
 
 
 @pytest.fixture
 def load():
     """Loads a model in this process, where a test can reach its lane."""
-    with closing(ModelLoader(store=None, threads=2, alert=print)) as loader:
-        yield lambda source, **settings: loader.load(ModelConfig(source=str(source), **settings))
+    with closing(Backends(store=None, threads=2, alert=print)) as backends:
+        yield lambda source, **settings: load_model(ModelConfig(source=str(source), **settings), backends)

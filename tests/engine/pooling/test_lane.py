@@ -8,13 +8,13 @@ import weakref
 import numpy as np
 import pytest
 
-from partywall.api.errors import status_of
 from partywall.core.admission import admit
 from partywall.core.backend import Load
 from partywall.core.errors import Fault, Forbidden, Unavailable
 from partywall.core.jobs import Pooling
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.engine.pooling.lane import Request
+from partywall.http.transport.errors import status_of
 from tests.support.encoders import REAL
 from tests.support.texts import DOCUMENTS, QUERY, words
 

@@ -97,10 +97,11 @@ def test_late_interaction_on_an_upstream(load, tiny):
 def test_a_gateway_reads_a_pooling_checkpoint_without_numba(tiny):
     script = f"""
 import sys
-from partywall.cli._models import ModelLoader
+from partywall.server import Backends
+from partywall.serving.loading import load_model
 from partywall.config.models import ModelConfig
 config = ModelConfig(source={str(tiny["xlmr-cross"])!r}, upstream={UPSTREAM})
-model = ModelLoader(None, None, print).load(config)
+model = load_model(config, Backends(None, None, print))
 print(model.task, "numba" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

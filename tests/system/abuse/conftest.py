@@ -7,8 +7,8 @@ from tests.support.server import Server
 from tests.system.abuse.wires import MOST_WAITING, SECONDS
 
 _SHORTER_LIMITS = f"""
-from partywall.api import connections, middleware
-connections.HEAD_SECONDS = connections.STALL_SECONDS = middleware.BODY_SECONDS = {SECONDS}
+from partywall.http.transport import body, connections
+connections.HEAD_SECONDS = connections.STALL_SECONDS = body.BODY_SECONDS = {SECONDS}
 connections.MAX_WAITING = {MOST_WAITING}
 """
 

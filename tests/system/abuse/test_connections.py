@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from partywall.api.connections import MAX_HEAD_BYTES
+from partywall.http.transport.connections import MAX_HEAD_BYTES
 from tests.support.server import wait_for
 from tests.system.abuse.wires import (
     COMPLETIONS,

@@ -6,7 +6,7 @@ from tests.support.server import Server
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
-    chat = {"source": CHAT, "max_model_len": 1024, "kv_cache_tokens": 16384}
+    chat = {"source": CHAT, "kv_cache_tokens": 32768}
     with Server(
         tmp_path_factory.mktemp("clients"), {"models": [chat, {"source": EMBED}, {"source": RERANK}]}
     ) as server:

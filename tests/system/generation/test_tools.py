@@ -90,7 +90,7 @@ def test_a_forced_tool_is_called_and_none_calls_nothing(chat_server):
     jsonschema.validate(json.loads(call["function"]["arguments"]), WEATHER["function"]["parameters"])
 
     (prose,) = choices(chat_server, tools=[WEATHER], tool_choice="none", max_tokens=4)
-    assert prose["message"].keys() == {"role", "content"}
+    assert prose["message"].keys() == {"role", "content", "refusal"}
     assert prose["message"]["content"]
 
 

@@ -4,7 +4,7 @@ import httpx
 import pytest
 from playwright.sync_api import sync_playwright
 
-from partywall.api.admin import app
+from partywall.http.admin import app
 from partywall.tenancy.alerts import AlertRecord, write_alerts
 from partywall.tenancy.keys import id_of
 from tests.support.services import program

@@ -7,7 +7,10 @@ from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
 
+import pytest
+
 from tests.support.operated import at_once, last_event
+from tests.support.protocols import MESSAGES, RESPONSES, answer_of, hello
 from tests.support.server import wait_for
 
 
@@ -138,3 +141,16 @@ def test_nothing_that_a_client_sends_is_logged_or_stored(server):
     everything = stored + server.output + server.admin.get("/metrics").text + server.admin.get("/").text
     assert secret not in everything
     assert server.keys["discreet"] not in everything
+
+
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_the_other_chat_protocols_pass_the_same_gate(server, path):
+    tenant = f"speaks-{path.rpartition('/')[2]}"
+    server.add(tenant, rpm=2, models=["relay"])
+    counting = path + ("/input_tokens" if path == RESPONSES else "/count_tokens")
+    answer = answer_of(server.post(path, hello(path, 4), tenant))
+    assert server.post(counting, hello(path), tenant).json()["input_tokens"] == answer.prompt_tokens
+    assert server.post(path, hello(path, model="chat"), tenant).status_code == 404
+    assert server.post(path, hello(path, stream=True), tenant).status_code == 429
+    record = server.usage(tenant, 2)[0]
+    assert (record["prompt_tokens"], record["output_tokens"]) == (answer.prompt_tokens, 4)

@@ -169,3 +169,15 @@ def test_a_long_colbert_query_is_kept_whole(server, tiny, within):
     assert len(vectors[0]) == 43
     expected = model.similarity(vectors, model.encode_document(DOCUMENTS))[0]
     within(score(server, query, DOCUMENTS, "colbert-stanford"), expected, 1e-3)
+
+
+def test_an_empty_document_is_scored_as_sentence_transformers_does_it(server):
+    documents = [DOCUMENTS[0], "", DOCUMENTS[1]]
+    cross = reference(CrossEncoder, folder_of("cross")).predict([(QUERY, text) for text in documents])
+    vectors = reference(SentenceTransformer, folder_of("minilm")).encode([QUERY, *documents])
+    for model, expected in (("cross", cross), ("minilm", vectors[1:] @ vectors[0])):
+        ranked = ok(server, "/rerank", model=model, query=QUERY, documents=documents)["results"]
+        assert {each["index"]: each["relevance_score"] for each in ranked} == pytest.approx(
+            dict(enumerate(expected)), abs=1e-4
+        )
+    assert len(score(server, QUERY, documents, "colbert")) == 3

@@ -119,7 +119,7 @@ def test_a_document_of_punctuation_alone_has_a_score(server):
         ("/score", {"queries": ["a", "b"], "documents": "a"}, "one item, or as many as documents"),
         ("/score", {"queries": "a", "text_2": "b"}, "text_1 and text_2"),
         ("/score", {"queries": "a", "documents": "b", "items": "c"}, "one of these pairs"),
-        ("/score", {"text_1": "a", "text_2": ["b", ""]}, "text_2[1] is empty"),
+        ("/score", {"text_1": ["a", ""], "text_2": ["b", "c"]}, "text_1[1] is empty"),
         ("/score", {"queries": "a", "documents": ["b"] * 2049}, "at most 2048"),
         ("/score", {"queries": "a b", "documents": "c d", "truncate_prompt_tokens": 4}, "leave nothing"),
         (
@@ -130,7 +130,7 @@ def test_a_document_of_punctuation_alone_has_a_score(server):
         ("/tokenize", {"prompt": "a", "text_pair": "b " * 600, "padding": "max_length"}, "with text_pair,"),
         ("/rerank", {"query": "", "documents": ["a"]}, "query is empty"),
         ("/rerank", {"query": "a", "documents": []}, "documents is empty"),
-        ("/rerank", {"query": "a", "documents": [{"text": ""}]}, "documents[0] is empty"),
+        ("/rerank", {"query": "a", "documents": ["b"], "texts": ["b"]}, "either documents or texts"),
         ("/rerank", {"query": "a", "documents": [{"text": "b", "image": "c"}]}, "documents[0].image"),
         ("/rerank", {"query": "a", "documents": ["b"] * 2049}, "at most 2048"),
         ("/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n"),
@@ -147,3 +147,17 @@ def test_2048_pairs_in_one_call(server):
     queries, documents = ([f"{letter}{number}" for number in range(2048)] for letter in "qd")
     scores = score(server, queries, documents, "colbert-pylate")
     assert scores[::401] == score(server, queries[::401], documents[::401], "colbert-pylate")
+
+
+def test_texts_are_ranked_in_the_form_of_text_embeddings_inference(server):
+    def ranks(**fields):
+        return ok(server, "/rerank", model="cross", query=QUERY, **{"texts": DOCUMENTS} | fields)
+
+    for path, fields in (("/v2/rerank", {}), ("/rerank", {"raw_scores": True})):
+        assert ranks(**fields) == [
+            {"index": r["index"], "score": r["relevance_score"]} for r in rerank(server, path)
+        ]
+    assert all(rank["text"] == DOCUMENTS[rank["index"]] for rank in ranks(return_text=True))
+    long = {"texts": [f"{words(600)} {QUERY}"], "truncate": True}
+    assert ranks(**long, truncation_direction="Left")[0]["score"] > ranks(**long)[0]["score"]
+    assert refused(server, "/rerank", model="cross", query=QUERY, texts=long["texts"])["param"] == "texts[0]"

@@ -14,8 +14,7 @@ from tests.support.driving import JUDGEMENT, PROMPT, VERDICT
 from tests.support.engines import ISOLATING, audit, llama_cpp, llama_server
 from tests.support.gguf_file import write_gguf
 from tests.support.server import CHAT_MODEL, Server, wait_for
-
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+from tests.system.upstreams.checks import QUESTION, check_protocols, check_stops_and_choices
 
 
 def config(*engines):
@@ -152,3 +151,19 @@ def test_the_audit_finds_the_leak_without_the_gateway_and_none_through_it(gguf, 
             assert audit(server.url, *server.keys.values()) == "no-leak-found"
         # With -sps 0 the two slots take turns, so a probe meets its prompt only if both were primed.
         assert audit(llama.url, "one", "another", "--primes", "2") == "leak"
+
+
+def test_each_protocol_and_vllms_fields_work(server):
+    check_protocols(server)
+    check_stops_and_choices(server)
+
+
+def test_all_that_it_cannot_honour_is_in_one_400(server):
+    fields = {
+        "presence_penalty": 1,
+        "frequency_penalty": 1,
+        "structured_outputs": {"regex": "a"},
+        "mystery": 1,
+    }
+    message = complete(server, **fields).json()["error"]["message"]
+    assert [name for name in fields if name not in message] == []

@@ -1,6 +1,7 @@
 """The gateway in front of real, stock vLLM."""
 
 import json
+import re
 
 import httpx
 import jsonschema
@@ -11,6 +12,7 @@ from partywall.checkpoint.hub import find_checkpoint
 from tests.support.driving import JUDGEMENT, VERDICT
 from tests.support.engines import audit, vllm
 from tests.support.server import CHAT_MODEL, Server, wait_for
+from tests.system.upstreams.checks import check_protocols, check_stops_and_choices
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1500)]
 
@@ -73,6 +75,24 @@ class TestGeneration:
         (choice,) = server.post("/v1/chat/completions", JUDGEMENT).json()["choices"]
         jsonschema.validate(json.loads(choice["message"]["content"]), VERDICT)
 
+    def test_each_protocol_and_its_own_fields_work(self, server, stock):
+        check_protocols(server)
+        check_stops_and_choices(server)
+        (choice,) = self.complete(server, prompt="A", structured_outputs={"regex": r"\d{3}-[ab]"})["choices"]
+        assert re.fullmatch(r"\d{3}-[ab]", choice["text"])
+
+        fields = {"model": "chat", "prompt": "Rain falls on", "max_tokens": 1, "prompt_logprobs": 2}
+        ours = self.complete(server, **fields)["choices"][0]["prompt_logprobs"]
+        theirs = httpx.post(f"{stock.url}/v1/completions", json=fields).json()["choices"][0][
+            "prompt_logprobs"
+        ]
+        for own, other in zip(ours[1:], theirs[1:], strict=True):
+            assert own.keys() == other.keys()
+            assert all(own[token]["rank"] in (None, other[token]["rank"]) for token in own)
+            assert [own[token]["logprob"] for token in own] == pytest.approx(
+                [other[token]["logprob"] for token in own], abs=1e-3
+            )
+
     def test_the_window_is_served_in_full_and_no_further(self, server):
         fields = {"model": "chat", "prompt": [500] * (WINDOW - 2), "ignore_eos": True}
         assert self.complete(server, max_tokens=2, **fields)["usage"]["total_tokens"] == WINDOW
@@ -113,7 +133,10 @@ def test_embeddings_equal_the_references(tmp_path):
 def test_cross_encoder_scores_equal_the_references(tmp_path):
     from sentence_transformers import CrossEncoder
 
-    query, documents = "Where do kites nest?", ["Red kites nest in tall trees.", "Type [SEP] to split 🙂 it."]
+    query, documents = (
+        "Where do kites nest?",
+        ["Red kites nest in tall trees.", "Type [SEP] to split 🙂 it.", ""],
+    )
     with (
         vllm(find_checkpoint(RERANKER).folder, tmp_path) as engine,
         Server(tmp_path, config(RERANKER, engine)) as server,

@@ -40,6 +40,8 @@ _SHORTEST_DEFAULT_WINDOW = 2048
 
 
 class EmbeddedGenerator:
+    """A decoder, its page pool and its lane on the engine."""
+
     def __init__(
         self, engine: Engine, checkpoint: Checkpoint, config: ModelConfig,
         *, capacity: Capacity, vocabulary: Vocabulary, eos_ids: frozenset[int],

@@ -24,7 +24,7 @@ class Choice:
         self._job = job
         self._index = index
         self._guide = guide
-        self._eos_ids = frozenset() if job.sampling.ignore_eos else eos_ids
+        self._end_ids = job.sampling.end_ids(eos_ids)
         self._sampler = Sampler(job.sampling, claim.prompt, eos_ids, stream=index % job.n)
         self._text = OutputText(vocabulary, job.sampling.stop, new_text=job.chat)
         self._prompt_logprobs: list[Logprob] = []
@@ -39,7 +39,8 @@ class Choice:
         if job.prompt_logprobs:
             following = sequence.ids[sequence.computed - len(logits) + 1 : sequence.computed + 1]
             self._prompt_logprobs += [
-                logprob(row, token, job.logprobs or 0) for row, token in zip(logits, following, strict=False)
+                logprob(row, token, job.logprobs or 0, ranked=True)
+                for row, token in zip(logits, following, strict=False)
             ]
         if sequence.pending:
             return []
@@ -51,11 +52,11 @@ class Choice:
             sequence.ids.append(token)
             if job.logprobs is not None:
                 logprobs = (logprob(logits[-1], token, job.logprobs),)
-            if token not in self._eos_ids:
+            if token not in self._end_ids:
                 text = self._text.push(token, may_stop=self._usage().output_tokens > job.sampling.min_tokens)
                 if guide:
                     guide.take(token)
-            stopped = token in self._eos_ids or self._text.stopped or (guide is not None and guide.complete)
+            stopped = token in self._end_ids or self._text.stopped or (guide is not None and guide.complete)
 
         usage = self._usage()
         ended = stopped or usage.output_tokens == sequence.claim.max_tokens
@@ -63,7 +64,9 @@ class Choice:
             text += self._text.finish()
         delta = Delta(self._index, usage, text, logprobs, tuple(self._prompt_logprobs))
         self._prompt_logprobs.clear()
-        return [delta, Ending(self._index, usage, "stop" if stopped else "length")] if ended else [delta]
+        if not ended:
+            return [delta]
+        return [delta, Ending(self._index, usage, "stop" if stopped else "length", self._text.stop_string)]
 
     def _usage(self) -> Usage:
         sequence = self.sequence

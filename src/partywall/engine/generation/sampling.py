@@ -20,7 +20,7 @@ class Sampler:
     ) -> None:
         """With a seed, `stream` gives each of a prompt's `n` choices its own random numbers."""
         self._settings = settings
-        self._eos_ids = [] if settings.ignore_eos else list(eos_ids)
+        self._end_ids = list(settings.end_ids(eos_ids))
         self._random = np.random.default_rng(
             None if settings.seed is None else [settings.seed % 2**64, stream]
         )
@@ -53,7 +53,7 @@ class Sampler:
             counts = np.fromiter(self._output.values(), np.float32)
             logits[list(self._output)] -= settings.presence_penalty + settings.frequency_penalty * counts
         if self._count < settings.min_tokens:
-            logits[self._eos_ids] = -np.inf
+            logits[self._end_ids] = -np.inf
         return logits
 
     def _draw(self, logits: Logits) -> int:
@@ -76,11 +76,12 @@ class Sampler:
         return int(candidates[_pick(weights[candidates[:kept]], self._random.random())])
 
 
-def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
+def logprob(logits: Logits, token: int, alternatives: int, *, ranked: bool = False) -> Logprob:
     shifted = logits - logits.max()
     values = shifted - np.log(np.exp(shifted).sum())
     top = tuple((int(n), float(values[n])) for n in _likeliest(logits, alternatives)) if alternatives else ()
-    return Logprob(token, float(values[token]), top)
+    rank = 1 + int(np.count_nonzero(logits > logits[token])) if ranked else None
+    return Logprob(token, float(values[token]), top, rank)
 
 
 def _likeliest(values: Logits, count: int) -> NDArray[np.intp]:

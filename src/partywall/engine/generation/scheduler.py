@@ -43,6 +43,8 @@ class _Queue:
 
 
 class Scheduler:
+    """Starts the sequences that the pool has room for, and divides each step's tokens between tenants."""
+
     def __init__(self, pool: PagePool, budget: int, on_fault: Callable[[Sequence, Exception], None]) -> None:
         """`on_fault` hears of a sequence that the pool refuses to serve, and must `remove` it."""
         self.queues: dict[str, _Queue] = {}  # of the tenants that have work

@@ -10,8 +10,6 @@ from partywall.core.admission import Admitted, Backlog, Capacity
 from partywall.core.backend import PROMISES, Load
 from partywall.core.errors import Forbidden, PartywallError
 from partywall.core.jobs import Pooling
-from partywall.core.prefixes import SharedPrefix
-from partywall.core.scope import TenantPolicy
 from partywall.engine.loop import Engine
 from partywall.engine.models.encoder import Floats
 from partywall.engine.models.encoder_config import EncoderConfig
@@ -72,15 +70,6 @@ class EmbeddedPooler:
         if isinstance(reply, PartywallError):
             raise reply
         return reply
-
-    async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
-        """There are no allowances, and each job carries its tenant's weight."""
-
-    async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
-        """An encoder's tokens see those that follow them, so no prefix can be computed ahead."""
-
-    def shared_tokens(self, prefix: SharedPrefix) -> int:
-        return 0
 
     async def erase(self, tenant: str) -> int:
         await self._engine.call(partial(self.lane.end, Forbidden("This tenant has been erased."), tenant))

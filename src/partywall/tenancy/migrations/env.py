@@ -2,5 +2,5 @@
 
 from alembic import context
 
-context.configure(connection=context.config.attributes["connection"], render_as_batch=True)
+context.configure(render_as_batch=True, **context.config.attributes)
 context.run_migrations()

@@ -1,1 +1,0 @@
-"""HTTP: wire models, routes, streaming, and errors as statuses."""

@@ -1,1 +1,0 @@
-"""Chat and completions."""

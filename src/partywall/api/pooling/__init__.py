@@ -1,1 +1,0 @@
-"""Routes for embeddings, classes, scores and reranking."""

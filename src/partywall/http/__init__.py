@@ -1,0 +1,1 @@
+"""HTTP: how bytes travel, what each protocol spells them as, and the admin port."""

@@ -1,0 +1,132 @@
+"""The admin API's routes to the store. Each reads its fields, and blocks on one operation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from partywall.core.errors import InvalidRequest
+from partywall.serving.operations import Operations
+from partywall.tenancy.keys import KeyKind
+from partywall.tenancy.tenants import invalid_field
+from partywall.tenancy.times import parse_period, parse_time
+from partywall.tenancy.usage import Period
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class _OfTenant(_Fields):
+    tenant: str | None = None
+
+
+class _NewKey(_OfTenant):
+    kind: KeyKind = "tenant"
+    label: str = ""
+    expires: str | None = None
+
+
+class _UsageQuery(_OfTenant):
+    since: str | None = None
+    until: str | None = None
+    by: Period = "total"
+
+
+class _Latest(_OfTenant):
+    limit: int = Field(default=1000, ge=1, le=100_000)
+
+
+class _Alerts(_Latest):
+    since: str | None = None
+
+
+FieldsT = TypeVar("FieldsT", bound=_Fields)
+
+
+@dataclass(frozen=True, slots=True)
+class AdminRequest:
+    name: str  # from the path
+    fields: dict[str, Any]  # the query of a GET, and otherwise the body
+
+    def parse(self, shape: type[FieldsT]) -> FieldsT:
+        try:
+            return shape.model_validate(self.fields)
+        except ValidationError as error:
+            raise invalid_field(error) from None
+
+    def named(self) -> str:
+        """The name, for an operation that takes nothing else."""
+        self.parse(_Fields)
+        return self.name
+
+
+def _add_tenant(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    name = request.fields.pop("name", None)
+    if not isinstance(name, str):
+        raise InvalidRequest("name: a string is required", param="name")
+    key = operations.add_tenant(name, request.fields)
+    return operations.tenant(name) | asdict(key)
+
+
+def _list_tenants(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    request.parse(_Fields)
+    return {"data": operations.tenants()}
+
+
+def _set_tenant(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    return operations.set_tenant(request.name, request.fields)
+
+
+def _erase(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    return asdict(operations.erase(request.named()))
+
+
+def _add_key(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    new = request.parse(_NewKey)
+    expires_at = None if new.expires is None else parse_time(new.expires, "expires", ahead=True)
+    return asdict(operations.add_key(new.tenant, kind=new.kind, label=new.label, expires_at=expires_at))
+
+
+def _list_keys(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    return {"data": operations.keys(request.parse(_OfTenant).tenant)}
+
+
+def _usage(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    asked = request.parse(_UsageQuery)
+    since, until = parse_period(asked.since, asked.until)
+    return {"data": list(operations.usage(asked.tenant, since=since, until=until, by=asked.by).rows)}
+
+
+def _alerts(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    asked = request.parse(_Alerts)
+    since, _ = parse_period(asked.since, None)
+    return {"data": operations.alerts(asked.tenant, since=since, limit=asked.limit)}
+
+
+def _log(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    asked = request.parse(_Latest)
+    return {"data": operations.audit_log(asked.tenant, limit=asked.limit)}
+
+
+AdminHandler = Callable[[Operations, AdminRequest], Mapping[str, Any]]
+
+
+def _by_name(operation: Callable[[Operations, str], Mapping[str, Any]]) -> AdminHandler:
+    return lambda operations, request: operation(operations, request.named())
+
+
+STORE_ROUTES: dict[str, dict[str, AdminHandler]] = {
+    "/admin/tenants": {"GET": _list_tenants, "POST": _add_tenant},
+    "/admin/tenants/{name}": {"GET": _by_name(Operations.tenant), "PATCH": _set_tenant},
+    "/admin/tenants/{name}/suspend": {"POST": _by_name(Operations.suspend)},
+    "/admin/tenants/{name}/resume": {"POST": _by_name(Operations.resume)},
+    "/admin/tenants/{name}/rotate-scope": {"POST": _by_name(Operations.rotate_scope)},
+    "/admin/tenants/{name}/erase": {"POST": _erase},
+    "/admin/keys": {"GET": _list_keys, "POST": _add_key},
+    "/admin/keys/{name}/revoke": {"POST": _by_name(Operations.revoke_key)},
+    "/admin/usage": {"GET": _usage},
+    "/admin/alerts": {"GET": _alerts},
+    "/admin/log": {"GET": _log},
+}

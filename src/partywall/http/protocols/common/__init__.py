@@ -1,0 +1,1 @@
+"""The fields and shapes that several protocols have."""

@@ -1,0 +1,111 @@
+"""Limits on a connection, which apply before any key is seen. Uvicorn has none of these."""
+
+import asyncio
+import time
+from itertools import takewhile
+from typing import Any
+
+import orjson
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from partywall.core.errors import InvalidRequest
+from partywall.http.transport.errors import error_body
+
+MAX_HEAD_BYTES = 32 * 1024
+MAX_WAITING = 4096
+HEAD_SECONDS = 10
+STALL_SECONDS = 30
+PROGRESS_BYTES = 64 * 1024  # a reader who takes less in STALL_SECONDS has stalled
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, *arguments: Any, waiting: dict["Connection", float], **settings: Any) -> None:
+        """`waiting` holds the port's connections that have no request running, oldest first."""
+        super().__init__(*arguments, **settings)
+        self._waiting = waiting
+        self._room = MAX_HEAD_BYTES  # for bytes that are no body: the request line, headers and trailers
+        self._deaf = False
+        self._unread: tuple[int, float] | None = None  # bytes of a reply, and since when
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._wait()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._waiting.pop(self, None)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        while data and not self._deaf:
+            piece, data = data[: self._room], data[self._room :]
+            self._room -= len(piece)
+            super().data_received(piece)
+            if not self._room:
+                self._refuse(431, f"The headers are larger than {MAX_HEAD_BYTES} bytes.", "headers_too_large")
+
+    def on_message_begin(self) -> None:
+        if self._is_answering:  # uvicorn would queue these without limit, and then miss a disconnect
+            self._deaf, self.cycle.keep_alive = True, False
+            raise ValueError("a pipelined request")  # which stops the parser
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._room = MAX_HEAD_BYTES
+        self._waiting.pop(self, None)
+
+    def on_body(self, body: bytes) -> None:
+        self._room = MAX_HEAD_BYTES
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._wait()  # which also limits how long the rest of a refused body is read
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(400, "The request is not valid HTTP.", "invalid_http")
+
+    def resume_writing(self) -> None:
+        self._unread = None
+        super().resume_writing()
+
+    def drop_if_stalled(self, now: float) -> None:
+        unread = self.transport.get_write_buffer_size()
+        if not unread:
+            self._unread = None
+        elif self._unread is None or unread <= self._unread[0] - PROGRESS_BYTES:
+            self._unread = unread, now
+        elif now - self._unread[1] > STALL_SECONDS:
+            self.transport.abort()
+
+    def dismiss(self) -> None:
+        del self._waiting[self]
+        self.transport.close()  # after the last reply, if its reader keeps up
+
+    @property
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _wait(self) -> None:
+        self._waiting[self] = time.monotonic()
+        if len(self._waiting) > MAX_WAITING:  # the oldest goes, so that a newcomer always gets in
+            next(iter(self._waiting)).dismiss()
+
+    def _refuse(self, status: int, message: str, code: str) -> None:
+        if self._deaf:
+            return
+        self._deaf = True
+        if not (self._is_answering and self.cycle.response_started):
+            body = orjson.dumps(error_body(InvalidRequest(message, code=code)))
+            headers = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
+            self.transport.write(STATUS_LINE[status] + headers % len(body) + body)
+        self.transport.close()
+
+
+def sweep(connections: set[Any], waiting: dict[Connection, float]) -> None:
+    """Keeps the time limits for a whole port, which spares each request a timer."""
+    now = time.monotonic()
+    for connection in list(takewhile(lambda oldest: now - waiting[oldest] > HEAD_SECONDS, waiting)):
+        connection.dismiss()
+    for connection in list(connections):
+        connection.drop_if_stalled(now)

@@ -1,0 +1,110 @@
+"""Finds a request's endpoint, reads the request for it, and runs it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from typing import Any
+from urllib.parse import quote
+
+from starlette.datastructures import QueryParams
+from starlette.routing import compile_path
+from starlette.types import Receive, Scope, Send
+
+from partywall.core.errors import InvalidRequest, NotFound, Refusal, WrongMethod
+from partywall.http.transport.endpoint import Endpoint
+from partywall.http.transport.errors import OPENAI_ERRORS, ErrorFormat
+from partywall.http.transport.exchange import Exchange
+from partywall.http.transport.parsing import drop_fields, read_object, validate
+from partywall.http.transport.wire import Wire
+from partywall.serving.context import RequestContext
+from partywall.serving.services import Serving
+
+MAX_SHOWN_PATH = 100
+
+
+class Routes:
+    """Unlike Starlette's router, it raises our errors, so that a 404 and a 405 are JSON like the rest."""
+
+    def __init__(self, endpoints: Sequence[Endpoint], serving: Serving) -> None:
+        self._serving = serving
+        self._by_path: dict[str, dict[str, Endpoint]] = {}
+        for endpoint in endpoints:
+            for method in ("GET", "HEAD") if endpoint.method == "GET" else (endpoint.method,):
+                self._by_path.setdefault(endpoint.path, {})[method] = endpoint
+        self._patterns = {path: compile_path(path)[0] for path in self._by_path if "{" in path}
+        self._formats = {each.path: each.errors for each in endpoints if each.errors is not OPENAI_ERRORS}
+        self._open = {each.path: each for each in endpoints if each.is_open}
+
+    def open_endpoint(self, path: str) -> Endpoint | None:
+        return self._open.get(_tidy(path))
+
+    def error_format(self, path: str) -> ErrorFormat:
+        """Known before the key is, and also for a wrong path with a protocol's own in it."""
+        tidy = _tidy(path)
+        return next((errors for known, errors in self._formats.items() if known in tidy), OPENAI_ERRORS)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange: Exchange = scope["exchange"]
+        endpoints, parameters = self._match(scope["path"])
+        if (endpoint := endpoints.get(scope["method"])) is None:
+            allowed = exchange.headers["allow"] = ", ".join(sorted(endpoints))
+            raise WrongMethod(f"This route takes {allowed}.")
+        if endpoint.method != "POST":
+            parameters = {**QueryParams(scope["query_string"]), **parameters}
+        if exchange.context and endpoint.request:
+            try:
+                request = await self._read(exchange, exchange.context, endpoint, endpoint.request, parameters)
+                response = await endpoint.handler(self._serving, exchange.context, request)
+            except InvalidRequest as error:
+                raise exchange.context.fields.with_refusals(error) from None
+        else:
+            response = await endpoint.handler(self._serving, exchange.context, parameters)
+        await response(scope, receive, send)
+
+    def _match(self, path: str) -> tuple[Mapping[str, Endpoint], dict[str, str]]:
+        tidy = _tidy(path)
+        if tidy in self._by_path and tidy not in self._patterns:
+            return self._by_path[tidy], {}
+        for spelling in (path, tidy):  # a model's name may be a folder's, with any slashes
+            for route, pattern in self._patterns.items():
+                if match := pattern.match(spelling):
+                    return self._by_path[route], match.groupdict()
+        shown = quote(path, errors="replace")[:MAX_SHOWN_PATH]
+        (nearest,) = get_close_matches(shown, self._by_path, n=1, cutoff=0)
+        raise NotFound(f"There is no route {shown}. The nearest is {nearest.replace(':path', '')}.")
+
+    async def _read(
+        self,
+        exchange: Exchange,
+        context: RequestContext,
+        endpoint: Endpoint,
+        wire: type[Wire],
+        parameters: dict[str, str],
+    ) -> Wire:
+        if endpoint.method != "POST":
+            request = validate(parameters, wire, context)
+            context.fields.raise_refusals()  # since it won't come to the gate
+            return request
+
+        def read() -> Wire:
+            members = read_object(exchange.body)
+            drop_fields(
+                members, self._fields_to_ignore(context, endpoint, members.get("model")), context.fields
+            )
+            return validate(members, wire, context)
+
+        request = await context.offload(read)
+        exchange.echo_label(getattr(request, "request_id", None))
+        return request
+
+    def _fields_to_ignore(self, context: RequestContext, endpoint: Endpoint, model: Any) -> Sequence[str]:
+        if model is None or isinstance(model, str):
+            with suppress(Refusal):  # which the handler will meet again
+                return self._serving.catalog.find(context.caller, model, endpoint.tasks).config.ignore_fields
+        return ()
+
+
+def _tidy(path: str) -> str:
+    """A base URL often ends in a slash, and a client adds another."""
+    return re.sub("//+", "/", path).removesuffix("/")

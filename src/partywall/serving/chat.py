@@ -1,0 +1,166 @@
+"""Continues a conversation. Every chat protocol comes here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from partywall.core.conversation import Conversation, GenerationSettings, JsonOutput, Message, NamedTool, Tool
+from partywall.core.errors import InvalidRequest
+from partywall.core.fields import FieldReport
+from partywall.core.jobs import Constraint, Prompt
+from partywall.core.tokens import Tokens
+from partywall.serving.catalog import Catalog, ServedGenerator, ServedModel
+from partywall.serving.constraints import forced_constraint, format_constraint, strict_constraint
+from partywall.serving.context import RequestContext
+from partywall.serving.gate import Gate
+from partywall.serving.generation import fit_prompt, generate
+from partywall.serving.reasoning import template_settings
+from partywall.serving.reply import Reply
+from partywall.text.calls import FORCED, LLAMA, CallFormat
+from partywall.text.reply import ReplyReader
+from partywall.text.template import ChatTemplate
+
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    """How the reply is held to a conversation's tools and output format, and read."""
+
+    constraint: Constraint | None
+    form: CallFormat | None = None  # of the calls to look for
+
+
+class Chat:
+    def __init__(self, catalog: Catalog, gate: Gate) -> None:
+        self._catalog = catalog
+        self._gate = gate
+
+    async def reply(
+        self, context: RequestContext, conversation: Conversation, settings: GenerationSettings
+    ) -> Reply:
+        model, fields = self._catalog.generator(context.caller, settings.model), context.fields
+        template = _template_of(model)
+
+        def prepare() -> tuple[_Plan, Prompt]:
+            plan = _plan(conversation, template, fields)
+            tokens = encode(model, conversation, fields)
+            return plan, fit_prompt(context, model, tokens, settings, fields.spelling("messages"))
+
+        plan, prompt = await context.offload(prepare)
+        thinking = "never" if _is_structured(conversation) else template.thinking(prompt.tokens)
+        names = {tool.name for tool in _shown_tools(conversation)}
+        return await generate(
+            self._gate,
+            context,
+            model,
+            [prompt],
+            settings,
+            constraint=plan.constraint,
+            new_reader=lambda: ReplyReader(
+                thinking, plan.form, names, parallel=conversation.parallel_tool_calls
+            ),
+            new_message=conversation.ending != "continue",
+        )
+
+
+def encode(model: ServedModel, conversation: Conversation, fields: FieldReport) -> Tokens:
+    """The prompt, before any of it is cut."""
+    template, structured = _template_of(model), _is_structured(conversation)
+    _check(conversation)
+    settings = template_settings(template, conversation, fields, structured=structured)
+    messages = [_for_template(message) for message in conversation.messages]
+    if template.folds_system_messages(messages):
+        fields.ignore(f"{fields.spelling('messages')}.role")
+    return template.encode(
+        messages,
+        tools=[_tool_for_template(tool) for tool in _shown_tools(conversation)],
+        options=settings.options,
+        add_generation_prompt=conversation.ending == "new_reply",
+        continue_final_message=conversation.ending == "continue",
+        may_think=settings.may_think,
+    )
+
+
+def _template_of(model: ServedModel) -> ChatTemplate:
+    if not isinstance(model, ServedGenerator) or model.template is None:
+        raise InvalidRequest(
+            f"The model {model.name} has no chat template, so it takes no messages.", param="messages"
+        )
+    return model.template
+
+
+def _check(conversation: Conversation) -> None:
+    messages, tools = conversation.messages, conversation.tools
+    if not 0 < len(messages) <= MAX_MESSAGES:
+        raise InvalidRequest(f"A conversation must have from 1 to {MAX_MESSAGES} messages.", param="messages")
+    if len(tools) > MAX_TOOLS:
+        raise InvalidRequest(f"tools: there may be at most {MAX_TOOLS}.", param="tools")
+    if len({tool.name for tool in tools}) < len(tools):
+        raise InvalidRequest("tools: two tools have the same name.", param="tools")
+    if conversation.ending == "continue" and (messages[-1].tool_calls or _is_structured(conversation)):
+        raise InvalidRequest(
+            "The last message can't be continued if it has tool calls, or with structured output or a forced "
+            "tool call.",
+            param="messages",
+        )
+
+
+def _shown_tools(conversation: Conversation) -> Sequence[Tool]:
+    """A model that isn't shown tools doesn't try to call them."""
+    return () if conversation.tool_choice == "none" else conversation.tools
+
+
+def _is_structured(conversation: Conversation) -> bool:
+    """Whether the reply is held to a grammar from its first token."""
+    return conversation.output_format is not None or conversation.tool_choice not in ("auto", "none")
+
+
+def _plan(conversation: Conversation, template: ChatTemplate, fields: FieldReport) -> _Plan:
+    tools, choice, output_format = conversation.tools, conversation.tool_choice, conversation.output_format
+    if choice == "none" or (choice == "auto" and not tools):
+        return _Plan(format_constraint(output_format, fields))
+
+    form = template.tool_support.form
+    # Llama's templates refuse a message with two calls, so the client could never send one back.
+    parallel = conversation.parallel_tool_calls and form is not LLAMA
+    if choice != "auto":
+        named = choice.name if isinstance(choice, NamedTool) else None
+        allowed = [tool for tool in tools if named in (None, tool.name)]
+        if not allowed:
+            raise InvalidRequest("tool_choice asks for a tool that is not in tools.", param="tool_choice")
+        if output_format:
+            fields.ignore(fields.spelling("response_format"))
+        return _Plan(forced_constraint(allowed, parallel and not named, None, fields), FORCED)
+    if isinstance(output_format, JsonOutput):
+        return _Plan(forced_constraint(tools, parallel, output_format, fields), FORCED)
+    if output_format:
+        raise InvalidRequest(
+            "A reply held to a pattern or to choices can't call tools.", param="response_format"
+        )
+    if form is None:
+        raise InvalidRequest(
+            "This model writes tool calls in a format that the server can't read. "
+            "Set tool_choice to required or none, or name a tool.",
+            param="tool_choice",
+        )
+    return _Plan(strict_constraint(tools, form, fields), form)
+
+
+def _for_template(message: Message) -> dict[str, Any]:
+    calls = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.tool_calls
+    ]
+    optional = {"name": message.name, "reasoning_content": message.reasoning, "tool_calls": calls}
+    return {
+        "role": message.role,
+        "content": message.content,
+        **{key: value for key, value in optional.items() if value},
+        **({"tool_call_id": message.tool_call_id} if message.role == "tool" else {}),
+    }
+
+
+def _tool_for_template(tool: Tool) -> dict[str, Any]:
+    return {"function": {"name": tool.name, "description": tool.description, "parameters": tool.parameters}}

@@ -1,0 +1,129 @@
+"""Reads a model's checkpoint, tokenizer and template, and has a backend opened for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from partywall.checkpoint.hub import Checkpoint, find_checkpoint
+from partywall.config.models import ModelConfig
+from partywall.core.admission import Capacity
+from partywall.core.backend import Generator, Pooler
+from partywall.core.errors import SetupError
+from partywall.core.prefixes import SharedPrefix
+from partywall.serving.catalog import ServedGenerator, ServedModel, ServedPooler
+from partywall.text.pooling import PoolingSettings, read_pooling
+from partywall.text.prefixes import DeclaredPrefix
+from partywall.text.roles import RoleTokenizer
+from partywall.text.template import ChatTemplate
+from partywall.text.tokenizer import Tokenizer
+
+_GENERATION_ONLY = {
+    *("default_max_tokens", "shared_prefixes"),
+    *("kv_cache_tokens", "kv_cache_dtype", "eviction", "working_share"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFiles:
+    """What every backend is opened with."""
+
+    config: ModelConfig
+    checkpoint: Checkpoint
+    capacity: Capacity
+    tokenizer: Tokenizer
+
+
+class BackendOpener(Protocol):
+    """Serving knows backends only by their contracts. The server says which ones there are."""
+
+    def generator(
+        self, files: ModelFiles, eos_ids: frozenset[int], prefixes: Sequence[SharedPrefix]
+    ) -> Generator: ...
+
+    def pooler(self, files: ModelFiles, settings: PoolingSettings) -> Pooler: ...
+
+
+def load_model(config: ModelConfig, backends: BackendOpener) -> ServedModel:
+    checkpoint = find_checkpoint(config.source, config.revision, weights=config.upstream is None)
+    if settings := read_pooling(checkpoint):
+        return _load_pooler(config, checkpoint, settings, backends)
+    return _load_generator(config, checkpoint, backends)
+
+
+def _load_generator(config: ModelConfig, checkpoint: Checkpoint, backends: BackendOpener) -> ServedGenerator:
+    stated_window = checkpoint.text_config.get("max_position_embeddings")
+    capacity = _capacity(config, checkpoint, checkpoint.longest_window, stated_window)
+    tokenizer = Tokenizer(checkpoint, capacity.max_model_len)
+    template = ChatTemplate.load(checkpoint, tokenizer)
+    prefixes = [DeclaredPrefix(prefix, tokenizer, template) for prefix in config.shared_prefixes]
+    shared = [prefix.encode() for prefix in prefixes]
+    _check_prefixes(config, shared, capacity)
+    named_eos = tokenizer.named_id("eos_token")
+    eos_ids = checkpoint.eos_ids | ({named_eos} if named_eos is not None else set())
+    backend = backends.generator(ModelFiles(config, checkpoint, capacity, tokenizer), eos_ids, shared)
+    tokenizer.window = backend.capacity.max_model_len  # which the engine may have shortened
+    return ServedGenerator(
+        config=config,
+        revision=checkpoint.revision,
+        tokenizer=tokenizer,
+        backend=backend,
+        template=template,
+        prefixes=prefixes,
+    )
+
+
+def _load_pooler(
+    config: ModelConfig, checkpoint: Checkpoint, settings: PoolingSettings, backends: BackendOpener
+) -> ServedPooler:
+    if unused := sorted(_GENERATION_ONLY & config.model_fields_set):
+        raise SetupError(
+            f"{config.name}: {unused[0]} is a setting of models that generate, and this one's task is "
+            f"{settings.task}: remove it"
+        )
+    capacity = _capacity(config, checkpoint, settings.window, settings.limit)
+    tokenizer = Tokenizer(checkpoint, capacity.max_model_len)
+    roles = RoleTokenizer(config.name, tokenizer, settings)
+    if config.upstream and settings.task == "late_interaction":
+        raise SetupError(
+            f"{config.name}: late interaction runs only on the embedded engine, since "
+            f"{config.upstream.kind} doesn't score as ColBERT does: remove `upstream`"
+        )
+    return ServedPooler(
+        config=config,
+        revision=checkpoint.revision,
+        task=settings.task,
+        tokenizer=tokenizer,
+        backend=backends.pooler(ModelFiles(config, checkpoint, capacity, tokenizer), settings),
+        roles=roles,
+    )
+
+
+def _capacity(
+    config: ModelConfig, checkpoint: Checkpoint, window: int | None, default: int | None = None
+) -> Capacity:
+    limit, vocab_size = config.max_model_len or default or window, checkpoint.text_config.get("vocab_size")
+    if not isinstance(vocab_size, int):
+        raise SetupError(f"the config.json of {checkpoint.source} has no vocab_size")
+    if not isinstance(limit, int):
+        raise SetupError(
+            f"the config.json of {checkpoint.source} ({checkpoint.architecture}) states no window: "
+            "set max_model_len, and `upstream` if the embedded engine doesn't run that architecture"
+        )
+    if window and limit > window:
+        raise SetupError(
+            f"{config.name}: max_model_len is {limit}, beyond the model's own window of {window} tokens: "
+            "lower it"
+        )
+    return Capacity(limit, vocab_size)
+
+
+def _check_prefixes(config: ModelConfig, prefixes: Sequence[SharedPrefix], capacity: Capacity) -> None:
+    for index, prefix in enumerate(prefixes):
+        where = f"{config.name}: shared_prefixes[{index}]"
+        if len(prefix.ids) >= capacity.max_model_len:
+            raise SetupError(
+                f"{where} has {len(prefix.ids)} tokens, which fill the window of {capacity.max_model_len}: "
+                "shorten it or raise max_model_len"
+            )
+        if max(prefix.ids, default=0) >= capacity.vocab_size:
+            raise SetupError(f"{where} has a token id outside the model's 0 to {capacity.vocab_size - 1}")

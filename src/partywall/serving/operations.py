@@ -1,0 +1,89 @@
+"""What an operator can do to the store, once, for the commands and the admin API. Every call blocks."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from partywall.config.models import ModelConfig
+from partywall.tenancy import erasure
+from partywall.tenancy.alerts import read_alerts
+from partywall.tenancy.keys import KeyKind, id_of
+from partywall.tenancy.store import Store
+from partywall.tenancy.usage import Period, UsageReport
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class NewKey:
+    """The only time that a key is seen."""
+
+    key: str = field(repr=False)
+    key_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class UsageTable:
+    columns: Sequence[str]
+    rows: Iterable[Record]
+
+
+class Operations:
+    """Times are Unix time, and `settings` are the fields of TenantSettings."""
+
+    def __init__(self, store: Store, models: Sequence[ModelConfig]) -> None:
+        """An erasure's receipt says which of the shared prefixes of `models` named the tenant."""
+        self._store = store
+        self._models = models
+
+    @property
+    def location(self) -> str:
+        return self._store.database.location
+
+    def add_tenant(self, name: str, settings: Mapping[str, Any]) -> NewKey:
+        key = self._store.add_tenant(name, **settings)
+        return NewKey(key, id_of(key))
+
+    def tenants(self) -> list[Record]:
+        return [tenant.describe() for tenant in self._store.tenants()]
+
+    def tenant(self, name: str) -> Record:
+        return self._store.tenant(name).describe()
+
+    def set_tenant(self, name: str, settings: Mapping[str, Any]) -> Record:
+        return self._store.set_tenant(name, **settings).describe()
+
+    def suspend(self, name: str) -> Record:
+        return self._store.suspend(name).describe()
+
+    def resume(self, name: str) -> Record:
+        return self._store.resume(name).describe()
+
+    def rotate_scope(self, name: str) -> Record:
+        return self._store.rotate_scope(name).describe()
+
+    def erase(self, name: str, wait: float = erasure.DEFAULT_WAIT) -> erasure.Receipt:
+        return erasure.erase(self._store, name, self._models, wait)
+
+    def add_key(self, tenant: str | None, *, kind: KeyKind, label: str, expires_at: float | None) -> NewKey:
+        key = self._store.add_key(tenant, kind=kind, label=label, expires_at=expires_at)
+        return NewKey(key, id_of(key))
+
+    def keys(self, tenant: str | None) -> list[Record]:
+        return [key.describe(time.time()) for key in self._store.keys(tenant)]
+
+    def revoke_key(self, key_or_id: str) -> Record:
+        return self._store.revoke_key(key_or_id).describe(time.time())
+
+    def usage(
+        self, tenant: str | None, *, since: float | None, until: float | None, by: Period | Literal["request"]
+    ) -> UsageTable:
+        report = UsageReport(self._store, tenant, since, until)
+        return UsageTable(report.columns(by), report.requests() if by == "request" else report.totals(by))
+
+    def alerts(self, tenant: str | None, *, since: float | None, limit: int) -> list[Record]:
+        return read_alerts(self._store, tenant, since, limit)
+
+    def audit_log(self, tenant: str | None, *, limit: int) -> list[Record]:
+        return self._store.audit_log(tenant, limit)

@@ -1,0 +1,52 @@
+"""Models come and go while the server runs."""
+
+import asyncio
+
+import pytest
+
+from partywall.core.errors import SetupError
+from tests.support.protocols import CHAT, answer_of, hello
+from tests.support.scripted import Scripted, scripted
+
+
+async def names(model):
+    return [each["id"] for each in (await model.http.get("/v1/models")).json()["data"]]
+
+
+async def test_a_model_is_added_replaced_and_removed_beside_a_running_request(tokenizer):
+    first, second = Scripted(tokenizer, "first"), Scripted(tokenizer, "second")
+    async with scripted(tokenizer, "plain", "Undisturbed") as model:
+        upkeep, started, go_on = model.server.upkeep, asyncio.Event(), asyncio.Event()
+        model.after_first_token = lambda: started.set() or go_on.wait()
+        running = asyncio.create_task(model.http.post(CHAT, json=hello(CHAT, model="m")))
+        await started.wait()
+
+        for backend in (first, second):
+            await upkeep.add(backend.served_as("new", "plain"))
+            assert (
+                answer_of(await model.http.post(CHAT, json=hello(CHAT, model="new"))).text == backend.script
+            )
+        assert (await names(model), first.closed, second.closed) == (["m", "new"], True, False)
+
+        model.server.tenancy.store.add_tenant("later")
+        await model.server.tenancy.directory.catch_up()
+        assert (first.tenants, second.tenants) == (["acme"], ["acme", "later"])
+
+        await upkeep.remove("new")
+        assert (await model.http.post(CHAT, json=hello(CHAT, model="new"))).status_code == 404
+        assert second.closed
+        go_on.set()
+        assert answer_of(await running).text == "Undisturbed"
+
+
+async def test_a_model_that_fails_to_get_ready_is_never_listed(tokenizer):
+    async def fail(prefixes):
+        assert await names(model) == ["m"]
+        raise SetupError("no room")
+
+    broken = Scripted(tokenizer)
+    broken.set_prefixes = fail
+    async with scripted(tokenizer, "plain") as model:
+        with pytest.raises(SetupError):
+            await model.server.upkeep.add(broken.served_as("new", "plain"))
+        assert (await names(model), broken.closed) == (["m"], True)
