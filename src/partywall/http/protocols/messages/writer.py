@@ -137,7 +137,7 @@ class MessageWriter:
 
 
 def _block(kind: Literal["text", "thinking"], text: str) -> Json:
-    return {"type": kind, kind: text, **({"citations": None} if kind == "text" else {"signature": ""})}
+    return {"type": kind, kind: text, **({"citations": []} if kind == "text" else {"signature": ""})}
 
 
 def _is_object(text: str) -> bool:
@@ -150,7 +150,7 @@ def _is_object(text: str) -> bool:
 class TextContent(TypedDict):
     type: Literal["text"]
     text: str
-    citations: None
+    citations: list[Any]
 
 
 class ThinkingContent(TypedDict):
