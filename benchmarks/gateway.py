@@ -117,17 +117,18 @@ def upstream() -> Iterator[Target]:
 
 
 @contextmanager
-def partywall(folder: Path, upstream_url: str) -> Iterator[Target]:
+def partywall(folder: Path, upstream_url: str, command: list[str]) -> Iterator[Target]:
+    """It is named for its folder."""
+    folder.mkdir()
     port, config = _free_port(), folder / "partywall.yaml"
     model = {"name": "chat", "source": SOURCE, "upstream": {"kind": "vllm", "urls": [upstream_url]}}
     config.write_text(json.dumps({"port": port, "admin_port": 0, "data_dir": "data", "models": [model]}))
-    command = [sys.executable, "-m", "partywall"]
     limits = ["--rpm", "10000000", "--tpm", "1000000000", "--concurrency", "1000"]
     key = subprocess.check_output(
         [*command, "tenant", "add", "bench", *limits, "--config", config], text=True
     )
     with _server(
-        "partywall", [*command, "serve", "--config", str(config)], port, key.strip(), folder
+        folder.name, [*command, "serve", "--config", str(config)], port, key.strip(), folder
     ) as target:
         yield target
 
@@ -209,6 +210,9 @@ def measure(
 
 def main(
     command: Annotated[str, typer.Option("--litellm", help="LiteLLM's command.")] = "litellm",
+    release: Annotated[
+        str | None, typer.Option(help="Another release's partywall command, to measure in LiteLLM's place.")
+    ] = None,
     runs: Annotated[int, typer.Option(min=1)] = 3,
     seconds: Annotated[int, typer.Option(min=1, help="The length of each run.")] = 5,
     output: Annotated[Path | None, typer.Option("--json", help="Save the figures here.")] = None,
@@ -218,10 +222,13 @@ def main(
         script = folder / "chat.lua"
         script.write_text(WRK_SCRIPT)
         direct = stack.enter_context(upstream())
-        gateways = [
-            stack.enter_context(partywall(folder, direct.url)),
-            stack.enter_context(litellm(folder, direct.url, command)),
-        ]
+        ours = partywall(folder / "partywall", direct.url, [sys.executable, "-m", "partywall"])
+        peer = (
+            partywall(folder / "release", direct.url, [release])
+            if release
+            else litellm(folder, direct.url, command)
+        )
+        gateways = [stack.enter_context(ours), stack.enter_context(peer)]
         comparisons = measure(direct, gateways, script, runs, seconds)
     if output:
         results.save(output, label="", comparisons=[asdict(each) for each in comparisons])

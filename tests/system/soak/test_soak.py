@@ -1,4 +1,4 @@
-"""Run with `pytest -m soak -s tests/soak`. SOAK_SECONDS sets how long it lasts."""
+"""Run with `pytest -m soak -s tests/system/soak`. SOAK_SECONDS sets how long it lasts."""
 
 import os
 import time
