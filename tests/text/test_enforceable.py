@@ -87,7 +87,7 @@ def test_what_constrains_nothing_or_can_be_enforced_is_no_loss(schema):
         AHEAD,
         {"anyOf": [AHEAD, {"not": {}}]},
         {"anyOf": [{"type": "wrong"}, NUMBER]},
-        {"oneOf": [{"$ref": "#/$defs/a"}, {"const": "b"}], "$defs": {"a": {"anyOf": [AHEAD, NUMBER]}}},
+        {"oneOf": [{"anyOf": [AHEAD, NUMBER]}, {"type": "string"}]},
         {"prefixItems": [{"anyOf": [AHEAD, NUMBER, NULL]}, {"$ref": "#/prefixItems/0/anyOf/1"}]},
         {"type": "object", "propertyNames": {"maxLength": 3}},
     ],

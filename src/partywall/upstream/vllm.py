@@ -201,7 +201,8 @@ class Vllm:
     def _spell_pair(self, tokens: Tokens) -> tuple[str, str]:
         """Two texts that vLLM, which parses control tokens, will turn back into exactly these ids."""
         parts = [tokens.select([part == wanted for part in tokens.parts]).ids for wanted in (0, 1)]
-        first, second = map(self._tokenizer.decode, parts)
+        # vLLM would read a pair whose second text is empty as no pair.
+        first, second = (self._tokenizer.decode(part) or " " for part in parts)
         again = [self._tokenizer.encode_raw(text, frame=False).ids for text in (first, second)]
         if again != parts:
             raise InvalidRequest(
