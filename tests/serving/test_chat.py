@@ -10,6 +10,7 @@ from partywall.config.models import PrefixConfig
 from partywall.text.prefixes import DeclaredPrefix
 from partywall.text.template import ChatTemplate
 from tests.support.families import TEMPLATES, TIME, WEATHER, tool
+from tests.support.protocols import PATHS, body_for
 from tests.support.scripted import scripted
 
 ASK = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": [WEATHER, TIME]}
@@ -198,3 +199,33 @@ async def test_a_prefix_with_tools_is_how_requests_begin(tokenizer, family, choi
         )
     assert model.job.prompts[0].tokens.ids[: len(prefix)] == prefix
     assert all(part in tokenizer.decode(prefix) for part in ("get_weather", "Be brief."))
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_results_are_put_in_the_order_of_their_calls(tokenizer, path):
+    calls = [
+        {"id": city, "function": {"name": "get_weather", "arguments": "{}"}} for city in ("paris", "oslo")
+    ]
+    results = [{"role": "tool", "tool_call_id": city, "content": f"In {city}"} for city in ("oslo", "paris")]
+    messages = [*ASK["messages"], {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+    async with scripted(tokenizer, "hermes") as model:
+        await model.http.post(path, json=body_for(path, messages))
+    assert model.prompt.index("In paris") < model.prompt.index("In oslo")
+
+
+async def test_a_reply_with_text_around_its_calls_is_sent_back_alike_in_each_protocol(tokenizer):
+    prompts = []
+    async with scripted(tokenizer, "hermes", f"Let me see.\n{HERMES_BOTH}\nDone.") as model:
+        for path in PATHS:
+            body = body_for(path, ASK["messages"], ASK["tools"])
+            reply = (await model.http.post(path, json=body)).json()
+            turn = (
+                reply["choices"][0]["message"]
+                if "choices" in reply
+                else {"role": "assistant", "content": reply.get("content")}
+            )
+            field, said = ("input", reply["output"]) if "output" in reply else ("messages", [turn])
+            await model.http.post(path, json=body | {field: [*body[field], *said, *ASK["messages"]]})
+            prompts.append(model.prompt)
+    assert "Done." in prompts[0]
+    assert prompts == prompts[:1] * 3

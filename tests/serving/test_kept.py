@@ -72,7 +72,8 @@ async def serve(tokenizer, valkey_url):
 
 
 @pytest.fixture(params=["memory", "valkey"])
-async def tenants(request, tokenizer):
+async def tenants(request, tokenizer, monkeypatch):
+    monkeypatch.setattr("partywall.serving.upkeep.TENDING_SECONDS", 0.05)
     url = request.getfixturevalue("valkey_server").url if request.param == "valkey" else None
     async with serve(tokenizer, url) as tenants:
         await tenants.add("a")
@@ -144,6 +145,18 @@ async def test_a_response_expires_and_a_lowered_ttl_holds_for_it(tenants):
     assert (await tenants.has("a", old), await tenants.has("b", brief)) == (True, False)
     await tenants.set("a", response_ttl=0.05)
     assert not await tenants.has("a", old)
+
+
+async def test_a_ttl_of_0_destroys_what_was_kept_though_nobody_asks_for_it(tenants):
+    response, before = await tenants.create("a"), tenants.tenancy.directory.tenants["a"]
+    name = Sealer(before.secret, []).name(response["id"], "response")
+    assert await tenants.tenancy.shelf.get(before, name)
+    await tenants.set("a", response_ttl=0)
+    async with asyncio.timeout(30):
+        while await tenants.tenancy.shelf.get(before, name):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+    await tenants.set("a", response_ttl=1000)
+    assert not await tenants.has("a", response)
 
 
 async def test_erasure_destroys_them(tenants):

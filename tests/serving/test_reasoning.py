@@ -42,6 +42,12 @@ async def test_a_setting_changes_the_prompt_or_is_named(tokenizer, template, pat
         assert model.prompt == plain
 
 
+async def test_an_answer_that_has_begun_cannot_be_thought_about(tokenizer):
+    body = body_for(MESSAGES, [*HELLO, {"role": "assistant", "content": "It is"}]) | ON
+    async with scripted(tokenizer, real_template("qwen3")) as model:
+        assert "thinking" in ignored(await model.http.post(MESSAGES, json=body))
+
+
 async def test_with_structured_output_only_a_demand_for_reasoning_is_refused(tokenizer):
     body = body_for(MESSAGES, HELLO, schema={"type": "object"})
     async with scripted(tokenizer, real_template("qwen3"), "{}") as model:

@@ -51,6 +51,7 @@ def test_a_decimal_keeps_its_number_and_the_optional_model_around_it_stays():
     [
         AHEAD,
         {"not": {}},
+        {"type": "string", "pattern": r"\bx\b"},
         {"type": "string", "format": "binary"},
         {"type": "string", "pattern": r"^(a)\1$"},
         {"type": "array", "items": {"$ref": "#/$defs/unique"}},
@@ -73,7 +74,7 @@ def test_a_branch_that_cannot_be_enforced_goes(branch):
         {"anyOf": [{"type": "string", "pattern": r"^\(?=\\1$"}, {"type": "integer", "format": "int32"}]},
         {"type": "object", "propertyNames": {"type": "string"}, "unevaluatedProperties": True},
         {"type": "array", "uniqueItems": True, "maxItems": 1, "minContains": 2},
-        {"type": "string", "uniqueItems": True, "then": {}, "not": False},
+        {"type": ["string", "null"], "uniqueItems": True, "then": {}, "not": False},
     ],
 )
 def test_what_constrains_nothing_or_can_be_enforced_is_no_loss(schema):
@@ -113,3 +114,32 @@ def test_no_comma_is_allowed_after_the_last_member_that_patterns_can_match(patte
     members = json.dumps(dict.fromkeys(required, 1)).removesuffix("}")
     assert (allows(matcher, members + "}"), allows(matcher, members + ",")) == (True, may_go_on)
     assert not allows(matcher, '{"n": "')
+
+
+CLOSED = {"type": "object", "additionalProperties": False, "patternProperties": {"^n$": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [{"required": ["n"]}, CLOSED]},
+        {"$ref": "#/$defs/a", "required": ["n"], "$defs": {"a": CLOSED}},
+        CLOSED | {"anyOf": [{"required": ["n"]}]},
+        CLOSED | {"required": ["n"], "patternProperties": CLOSED["patternProperties"] | {"^zz$": False}},
+    ],
+)
+def test_nor_where_another_part_requires_the_member(schema):
+    matcher, _ = compiled(schema)
+    assert allows(matcher, '{"n": 1}')
+    assert not any(allows(matcher, text) for text in ('{"n": 1,', '{"n": "', "{}"))
+
+
+@pytest.mark.parametrize(("least", "named"), [(1, []), (2, ["response_format.minProperties"])])
+def test_a_count_of_members_that_one_name_twice_would_meet_is_named(least, named):
+    matcher, ignored = compiled({"type": "object", "minProperties": least})
+    assert not allows(matcher, "{}")
+    assert list(ignored) == named
+
+
+def test_a_word_boundary_is_named():
+    assert "word boundary" in failure(compiled({"type": "string", "pattern": r"\bx\b"})[0])

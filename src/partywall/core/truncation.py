@@ -59,9 +59,10 @@ def check_length(
         return
     counted = (item or "the input") + (f", with {partner}," if partner else "")
     asked = f" and {output} more were requested for the completion, {count + output} in all" if output else ""
+    fewer = ", ask for fewer output tokens" if count < limit else ""
     raise ContextLengthExceeded(
         f"This model's maximum context length is {limit} tokens. However, {counted} has "
-        f"{count} tokens{asked}. Shorten it, or set truncate_prompt_tokens.",
+        f"{count} tokens{asked}. Shorten it{fewer}, or set truncate_prompt_tokens.",
         limit=limit,
         tokens=count,
         output=output,

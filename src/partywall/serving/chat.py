@@ -1,7 +1,8 @@
 """Continues a conversation. Every chat protocol comes here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from partywall.core.conversation import Conversation, GenerationSettings, JsonOutput, Message, NamedTool, Tool
@@ -70,7 +71,7 @@ def encode(model: ServedModel, conversation: Conversation, fields: FieldReport) 
     template, structured = _template_of(model), _is_structured(conversation)
     _check(conversation)
     settings = template_settings(template, conversation, fields, structured=structured)
-    messages = [_for_template(message) for message in conversation.messages]
+    messages = [_for_template(message) for message in _results_in_order(conversation.messages)]
     if template.folds_system_messages(messages):
         fields.ignore(f"{fields.spelling('messages')}.role")
     return template.encode(
@@ -129,7 +130,10 @@ def _plan(conversation: Conversation, template: ChatTemplate, fields: FieldRepor
         named = choice.name if isinstance(choice, NamedTool) else None
         allowed = [tool for tool in tools if named in (None, tool.name)]
         if not allowed:
-            raise InvalidRequest("tool_choice asks for a tool that is not in tools.", param="tool_choice")
+            raise InvalidRequest(
+                "tool_choice asks for a tool that is not in tools, or is hosted and so ignored.",
+                param="tool_choice",
+            )
         if output_format:
             fields.ignore(fields.spelling("response_format"))
         return _Plan(forced_constraint(allowed, parallel and not named, None, fields), FORCED)
@@ -146,6 +150,18 @@ def _plan(conversation: Conversation, template: ChatTemplate, fields: FieldRepor
             param="tool_choice",
         )
     return _Plan(strict_constraint(tools, form, fields), form)
+
+
+def _results_in_order(messages: Sequence[Message]) -> Iterator[Message]:
+    """A client pairs a result with its call by id, and most templates only by its place."""
+    places: dict[str | None, int] = {}
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        group = list(run)
+        if are_results:
+            group.sort(key=lambda result: places.get(result.tool_call_id, len(places)))
+        elif calls := group[-1].tool_calls:
+            places = {call.id: place for place, call in enumerate(calls)}
+        yield from group
 
 
 def _for_template(message: Message) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from partywall.core.conversation import ChoiceOutput, JsonOutput, OutputFormat, 
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Constraint
 from partywall.text.calls import FORCED, NO_PARAMETERS, CallFormat
-from partywall.text.enforceable import make_enforceable
+from partywall.text.enforceable import make_enforceable, may_have_too_few_members
 from partywall.text.schemas import Schema, adopt, serialize, unusable
 
 MAX_FORCED_CALLS = 16
@@ -75,6 +75,8 @@ def _adopt(schema: Mapping[str, Any], param: str, root: str, fields: FieldReport
     adopted = adopt(schema, param, root)
     if make_enforceable(adopted, root):
         fields.ignore(f"{param}.anyOf")
+    if may_have_too_few_members(adopted):
+        fields.ignore(f"{param}.minProperties")
     return adopted
 
 

@@ -37,7 +37,7 @@ class KeptResponses:
         self._shelf = shelf
 
     def can_keep(self, context: RequestContext, narrowing: Narrowing) -> bool:
-        return _sealer(context, narrowing) is not None
+        return context.caller.tenant.settings.response_ttl > 0 and _sealer(context, narrowing) is not None
 
     async def keep(
         self,
@@ -48,7 +48,7 @@ class KeptResponses:
         response: dict[str, Any],
         history: Sequence[Message],
     ) -> bool:
-        """Returns whether it was kept. If it wasn't, the answer is still worth giving."""
+        """For a request that `can_keep`. Returns whether it was kept: if not, the answer is still worth giving."""
         if (sealer := _sealer(context, narrowing)) is None:
             return False
         parts = {"history": history, "response": response}
@@ -96,8 +96,6 @@ class KeptResponses:
 def _sealer(context: RequestContext, narrowing: Narrowing) -> Sealer | None:
     """None for a request that can own nothing."""
     tenant = context.caller.tenant
-    if not tenant.settings.response_ttl:
-        return None
     if not tenant.settings.isolate_users:
         return Sealer(tenant.secret, owner=[])
     owner = list(dict.fromkeys(filter(None, [narrowing.user, narrowing.safety_identifier])))

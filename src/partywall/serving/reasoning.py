@@ -35,7 +35,9 @@ def template_settings(
     options = dict(conversation.template_options)
     switches = _switches_among(options, template, fields)
     asked = conversation.reasoning
-    if asked.mode:
+    if asked.mode in ("on", "auto") and conversation.ending == "continue":  # the answer has begun
+        fields.ignore(fields.spelling("thinking"))
+    elif asked.mode:
         switches.append(_Switch(fields.spelling("thinking"), asked.mode != "off", asked.mode != "auto"))
     unread = []
     for name, value in ((_EFFORT, asked.effort), (_BUDGET, asked.budget)):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
 
 from partywall.core.errors import SetupError, Unavailable
 from partywall.core.scope import TenantPolicy
@@ -15,7 +16,7 @@ from partywall.tenancy.service import Tenancy
 
 log = logging.getLogger(__name__)
 
-PREFIX_CHECK_SECONDS = 10  # a template may write today's date into a prefix
+TENDING_SECONDS = 10  # a template may write today's date into a prefix
 
 
 class Upkeep:
@@ -30,8 +31,9 @@ class Upkeep:
         self._end_disallowed = end_disallowed
         self._policies: dict[ServedModel, list[TenantPolicy]] = {}  # as each was last told
         self._erased = self._erased_now()
+        self._response_ttls = self._response_ttls_now()  # as they were last applied
         self._unconfirmed: dict[str, erasure.ServerReport] = {}
-        self._erasure_due = asyncio.Event()
+        self._tending_due = asyncio.Event()
         self._tending = asyncio.Lock()  # a backend that is closed would never finish computing a prefix
 
     async def start(self) -> None:
@@ -41,10 +43,10 @@ class Upkeep:
             await self._set_prefixes(model)
 
     async def run(self) -> None:
-        """Runs for ever. Computing a prefix can take long, so it has a task apart from the changes."""
+        """Runs for ever. What can take long, such as computing a prefix, has a task apart from the changes."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._tenancy.directory.follow(self._on_change))
-            tasks.create_task(self._tend_prefixes())
+            tasks.create_task(self._tend())
 
     async def add(self, model: ServedModel) -> None:
         """Tenants see it only once it is ready. It takes the place of any model of its name."""
@@ -79,15 +81,15 @@ class Upkeep:
             entries = erasure.config_entries([model.config for model in models], name, self._erased)
             dropped = {model.name: self._orphans(model, name) for model in models}
             self._unconfirmed[name] = erasure.ServerReport(ended[name], zeroed, dropped, entries)
-            self._erasure_due.set()
+            self._tending_due.set()
         await asyncio.gather(*map(self._tell_tenants, self._catalog))
 
-    async def _tend_prefixes(self) -> None:
+    async def _tend(self) -> None:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(PREFIX_CHECK_SECONDS):
-                    await self._erasure_due.wait()
-            self._erasure_due.clear()
+                async with asyncio.timeout(TENDING_SECONDS):
+                    await self._tending_due.wait()
+            self._tending_due.clear()
             reports = dict(self._unconfirmed)
             try:
                 async with self._tending:
@@ -96,6 +98,7 @@ class Upkeep:
                 # Only now, with its prefixes gone too, is a tenant erased from this server.
                 for name, report in reports.items():
                     await self._confirm_erasure(name, report)
+                await self._apply_response_ttls()
             except (SetupError, Unavailable) as error:
                 log.error("%s", error)
 
@@ -106,6 +109,14 @@ class Upkeep:
         await store.in_thread(erasure.confirm, store, name, journal.server, report)
         log.info("tenant erased", extra={"fields": {"tenant": name, "zeroed_tokens": report.zeroed}})
         del self._unconfirmed[name]
+
+    async def _apply_response_ttls(self) -> None:
+        tenants, ttls = self._tenancy.directory.tenants, self._response_ttls_now()
+        for tenant in [
+            tenants[name] for name, ttl in ttls.items() if ttl < self._response_ttls.get(name, inf)
+        ]:
+            await self._tenancy.shelf.expire(tenant)
+        self._response_ttls = ttls
 
     async def _tell_tenants(self, model: ServedModel) -> bool:
         """Returns whether they had changed."""
@@ -134,6 +145,11 @@ class Upkeep:
         """How many of the model's prefixes lost the last of their audience with this tenant."""
         audiences = [set(each.audience) for each in model.config.shared_prefixes if each.audience != "all"]
         return sum(name in audience and audience <= self._erased for audience in audiences)
+
+    def _response_ttls_now(self) -> dict[str, float]:
+        return {
+            name: tenant.settings.response_ttl for name, tenant in self._tenancy.directory.tenants.items()
+        }
 
     def _erased_now(self) -> set[str]:
         return {name for name, tenant in self._tenancy.directory.tenants.items() if tenant.status == "erased"}

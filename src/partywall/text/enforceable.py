@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from partywall.text.schemas import Schema, children, subschemas
 
 _FORMATS = (*("date-time", "time", "date", "duration"), *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"))
-_LOOK_AROUND_OR_BACKREFERENCE = re.compile(r"\(\?<?[=!]|\\[1-9k]")
+_LOOK_AROUND_OR_BACKREFERENCE = re.compile(r"\(\?<?[=!]|\\[1-9kbB]")
 
 # The keywords that no grammar holds, with the type of value that each is about.
 _UNENFORCEABLE = {
@@ -34,11 +34,20 @@ def make_enforceable(schema: Schema, root: str) -> bool:
     return _Branches(schema, root, parts).drop_unenforceable()
 
 
+def may_have_too_few_members(schema: Schema) -> bool:
+    """A grammar counts members as they are written, and would take one name twice for two."""
+    return any(
+        isinstance(least := part.get("minProperties"), int) and least > 1 + len(_listed(part, "required"))
+        for part in subschemas(schema)
+    )
+
+
 def _constrains_nothing(keyword: str, part: Schema) -> bool:
     if keyword not in _UNENFORCEABLE:
         return False
     value, about = part[keyword], _UNENFORCEABLE[keyword]
-    if about and isinstance(part.get("type"), str) and part["type"] != about:
+    types = part.get("type")
+    if about and isinstance(types, str | list) and about not in types:
         return True
     match keyword:
         case "uniqueItems":

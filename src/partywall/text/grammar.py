@@ -28,6 +28,7 @@ _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 _REASONS = {
     r'Unimplemented keys: \["([\w$]+)"': r"the keyword \1 can't be enforced",
     r"(?s)regex parse error.*\nerror: ([^\n]+)": r"a pattern is not usable (\1)",
+    r"lookarounds not supported": "a pattern has a word boundary, or an anchor in its middle",
     r"oneOf constraints": "the branches of a oneOf may overlap, so use anyOf",
     r"Unknown format": "a string has a format that can't be enforced",
     r"Pointer .* does not exist": "a $ref points at nothing",
@@ -57,8 +58,12 @@ def _lark(constraint: Constraint) -> str:
     schema = json.loads(constraint.schema)
     if constraint.kind != "json":
         return f"{_NO_FORCING}\nstart: {_regex(schema) if constraint.kind == 'regex' else _any_of(schema)}"
-    for part in list(subschemas(schema)):
-        _list_what_patterns_match(part)
+    parts = list(subschemas(schema))
+    if closed := [part for part in parts if _is_closed_by_patterns(part)]:
+        # Through allOf or $ref, any part may be the one that requires a member.
+        names = list(dict.fromkeys(name for part in parts for name in _listed_names(part)))
+        for part in closed:
+            _list_what_patterns_match(part, names)
     rules = [_NO_FORCING, f"value: %json {json.dumps(schema | {'x-guidance': _LAYOUT})}"]
     if constraint.trigger is None:
         return "\n".join([*rules, "start: value"])
@@ -82,30 +87,41 @@ def _any_of(texts: list[str]) -> str:
     return " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
 
 
-def _list_what_patterns_match(part: Schema) -> None:
+def _is_closed_by_patterns(part: Schema) -> bool:
+    return (
+        part.get("additionalProperties") is False
+        and isinstance(part.get("patternProperties"), dict)
+        and isinstance(part.get("properties", {}), dict)
+    )
+
+
+def _listed_names(part: Schema) -> list[str]:
+    lists = [each for each in (part.get("properties"), part.get("required")) if isinstance(each, dict | list)]
+    return [name for each in lists for name in each if isinstance(name, str)]
+
+
+def _list_what_patterns_match(part: Schema, names: list[str]) -> None:
     """After the listed members, llguidance allows a comma even if the patterns match no other name.
 
-    The reply would end there, so such patterns give their schemas to the members that they match.
+    The reply would end there. So patterns that match only `names` become the properties that they stand for.
     """
-    patterns = part.get("patternProperties")
-    members, required = part.get("properties", {}), part.get("required", [])
-    is_closed = patterns and part.get("additionalProperties") is False
-    if not (is_closed and (type(patterns), type(members), type(required)) == (dict, dict, list)):
+    patterns: Schema = part["patternProperties"]
+    if not names or not all(map(_is_bounded, patterns)):
         return
-    names = [name for name in [*members, *required] if isinstance(name, str)]
-    if not names or any(_matches_another(pattern, names) for pattern in part["patternProperties"]):
+    allowing = [pattern for pattern, schema in patterns.items() if schema is not False]
+    if any(_matches_something(f"{_regex(pattern)} & ~({_any_of(names)})") for pattern in allowing):
         return
+    members = part.setdefault("properties", {})
     for pattern, schema in part.pop("patternProperties").items():
-        for name in set(names):
+        for name in names:
             if _matches_something(f"{_regex(pattern)} & {_any_of([name])}"):
                 members[name] = {"allOf": [members.get(name, {}), schema]}
-    part["properties"] = {name: members[name] for name in names if name in members}
 
 
-def _matches_another(pattern: str, names: list[str]) -> bool:
-    # In ^a|b$, each half is open at one end.
+def _is_bounded(pattern: str) -> bool:
+    """Anchored at both ends, with no repeat that may go on for ever. In ^a|b$, each half has an open end."""
     is_anchored = re.fullmatch(r"\^([^|]*|\([^()]*\))\$", pattern)
-    return not is_anchored or _matches_something(f"{_regex(pattern)} & ~({_any_of(names)})")
+    return bool(is_anchored) and not re.search(r"(?<!\\)[*+]|,\}", pattern)
 
 
 def _matches_something(terminal: str) -> bool:

@@ -97,6 +97,34 @@ async def test_a_misspelling_is_named_beside_the_error_that_it_causes(model):
     assert "The field truncate_prompt_token is" in refusal(await model.http.post(CHAT, json=long))
 
 
+async def test_bad_values_are_in_the_same_400(model):
+    image = [{"role": "user", "content": [{"type": "image_url"}]}]
+    body = {"messages": image, "stream_options": {"q": 1}, "top_p": 7, "temperature": -1}
+    message = refusal(await model.http.post(CHAT, json=body))
+    assert all(words in message for words in ("no images", "stream_options.q", "top_p", "temperature"))
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "words"),
+    [
+        (
+            RESPONSES,
+            {"tools": [TIME]},
+            "tools[0].name: Field required, in an object that has type, function.",
+        ),
+        (MESSAGES, {"tools": [TIME]}, "a tool has a name and an input_schema"),
+        (MESSAGES, {"tool_choice": "auto"}, "tool_choice: Input should be an object."),
+        (
+            CHAT,
+            {"structured_outputs": {"grammar": "a"}},
+            "The field structured_outputs.grammar is not supported.",
+        ),
+    ],
+)
+async def test_another_protocols_form_is_explained(model, path, fields, words):
+    assert words in refusal(await model.http.post(path, json=hello(path) | fields))
+
+
 async def test_routes_with_no_backend_refuse_unknown_fields_too(model):
     bodies = {
         "/tokenize": {"prompt": "a"},

@@ -86,7 +86,7 @@ def test_anthropic(stream):
 
 @both_ways
 async def test_the_openai_agents_sdk(stream):
-    looked_up = []
+    model, looked_up = f"openai/{CHAT}", []  # it takes what stands before a slash for a provider
 
     @agents.function_tool
     def look_up(city: Literal["Paris", "Oslo"]) -> str:
@@ -95,23 +95,24 @@ async def test_the_openai_agents_sdk(stream):
         return f"{city} is a capital."
 
     async def run(agent, items):
-        config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=openai.AsyncOpenAI()))
         if not stream:
-            return await agents.Runner.run(agent, items, run_config=config)
-        result = agents.Runner.run_streamed(agent, items, run_config=config)
+            return await agents.Runner.run(agent, items)
+        result = agents.Runner.run_streamed(agent, items)
         async for _ in result.stream_events():
             pass
         return result
 
     settings = agents.ModelSettings(tool_choice="look_up", temperature=0)
     first = await run(
-        agents.Agent("Guide", instructions="Be brief.", model=CHAT, tools=[look_up], model_settings=settings),
+        agents.Agent(
+            "Guide", instructions="Be brief.", model=model, tools=[look_up], model_settings=settings
+        ),
         QUESTION,
     )
     assert looked_up
     assert first.final_output
     typed = agents.Agent(
-        "Guide", model=CHAT, output_type=Place, model_settings=agents.ModelSettings(temperature=0)
+        "Guide", model=model, output_type=Place, model_settings=agents.ModelSettings(temperature=0)
     )
     second = await run(typed, [*first.to_input_list(), {"role": "user", "content": FOLLOW_UP}])
     assert isinstance(second.final_output, Place)

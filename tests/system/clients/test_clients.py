@@ -92,6 +92,10 @@ def test_cohere_reranks(server, version):
         assert 0 <= second.relevance_score < best.relevance_score <= 1
 
 
+def test_a_text_embeddings_inference_request_goes_to_the_only_reranker(server):
+    assert server.post("/rerank", {"query": QUESTION, "texts": TEXTS}).json()[0]["index"] == 2
+
+
 def test_langchain_chats_and_streams(langchain):
     whole = langchain.invoke(QUESTION, max_tokens=8)
     assert "Paris" in whole.content

@@ -119,6 +119,9 @@ async def _rerank(
     texts = request.texts or [
         each if isinstance(each, str) else each.text for each in request.documents or ()
     ]
+    if request.texts is not None and request.model is None:  # that API has no such field
+        rerankers = serving.catalog.visible(context.caller, ["score"])
+        request = request.model_copy(update={"model": rerankers[0].name if len(rerankers) == 1 else None})
     result = await _score(serving, context, request, ("query", request.query), (field, texts))
     scores, own = result.value, request.own_scale(result.value)
     order = np.argsort(-own, kind="stable")[: min(request.top_n, len(texts)) or None].tolist()

@@ -31,3 +31,7 @@ class Endpoint:
     tasks: Sequence[Task] = ()  # of the models that it takes; empty is all
     errors: ErrorFormat = OPENAI_ERRORS
     is_open: bool = False  # it needs no key
+
+    @property
+    def shown_path(self) -> str:
+        return self.path.replace(":path}", "}")

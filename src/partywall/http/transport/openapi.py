@@ -60,7 +60,7 @@ def describe(endpoints: Sequence[Endpoint]) -> Json:
     schemas = {shape: schema for (shape, _), schema in found.items()}
     paths: Json = {}
     for endpoint in endpoints:
-        paths.setdefault(_path(endpoint), {})[endpoint.method.lower()] = _operation(endpoint, schemas)
+        paths.setdefault(endpoint.shown_path, {})[endpoint.method.lower()] = _operation(endpoint, schemas)
     failures = {
         _failure_name(errors, status): {
             "description": description,
@@ -86,10 +86,6 @@ def describe(endpoints: Sequence[Endpoint]) -> Json:
     }
 
 
-def _path(endpoint: Endpoint) -> str:
-    return endpoint.path.replace(":path}", "}")
-
-
 def _failure_name(errors: ErrorFormat, status: int) -> str:
     return str(status) if errors is OPENAI_ERRORS else f"{errors.shape.__name__}{status}"
 
@@ -109,7 +105,7 @@ def _operation(endpoint: Endpoint, schemas: dict[Any, JsonSchemaValue]) -> Json:
         str(status): {"$ref": f"#/components/responses/{_failure_name(endpoint.errors, status)}"}
         for status in ([503] if endpoint.is_open else _FAILURES)
     }
-    words = re.findall(r"\w+", _path(endpoint))
+    words = re.findall(r"\w+", endpoint.shown_path)
     operation: Json = {
         "operationId": "_".join(["delete", *words] if endpoint.method == "DELETE" else words),
         "description": endpoint.handler.__doc__ or "",
@@ -117,7 +113,7 @@ def _operation(endpoint: Endpoint, schemas: dict[Any, JsonSchemaValue]) -> Json:
     }
     if endpoint.is_open:
         return operation | {"security": []}
-    in_path = re.findall(r"\{(\w+)\}", _path(endpoint))
+    in_path = re.findall(r"\{(\w+)\}", endpoint.shown_path)
     parameters = [
         _TENANT,
         *({"name": name, "in": "path", "required": True, "schema": _TEXT} for name in in_path),

@@ -2,19 +2,24 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import cache, reduce
+from itertools import islice
+from operator import getitem
 from typing import Any, TypeVar
 
 import orjson
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from partywall.core.errors import InvalidRequest
-from partywall.core.fields import FieldReport
+from partywall.core.fields import FieldReport, all_in_one
 from partywall.http.transport.shape import check_shape
-from partywall.http.transport.wire import Place, Wire, exact_name
+from partywall.http.transport.wire import Place, Wire, exact_name, nested_fields, report_within
 from partywall.serving.context import RequestContext
 
 WireT = TypeVar("WireT", bound=Wire)
+
+_MAX_KEYS_SHOWN = 8
 
 
 def read_object(body: bytes) -> dict[str, Any]:
@@ -42,11 +47,27 @@ def validate(members: dict[str, Any], wire: type[WireT], context: RequestContext
     try:
         request = wire.model_validate(members)
     except ValidationError as error:
-        undeclared = {name: value for name, value in members.items() if name not in wire.model_fields}
-        wire.report_undeclared(undeclared, context.fields)
-        raise _refusal(error.errors(include_url=False, include_input=False), members) from None
+        by_field: dict[Place, list[ErrorDetails]] = {}
+        for problem in error.errors(include_url=False, include_input=False):
+            by_field.setdefault(problem["loc"][:1], []).append(problem)
+        _report_the_rest({name: members[name] for name in members if (name,) not in by_field}, wire, context)
+        raise all_in_one([_refusal(problems, members) for problems in by_field.values()]) from None
     request.report(context)
     return request
+
+
+def _report_the_rest(members: dict[str, Any], wire: type[Wire], context: RequestContext) -> None:
+    """Those members of an invalid request that are not its cause may be refused as well."""
+    undeclared = {name: value for name, value in members.items() if name not in wire.model_fields}
+    wire.report_undeclared(undeclared, context.fields)
+    for name in nested_fields(wire):
+        if members.get(name) is not None:
+            report_within(_field_reader(wire, name).validate_python(members[name]), context, (name,))
+
+
+@cache
+def _field_reader(wire: type[Wire], name: str) -> TypeAdapter[Any]:
+    return TypeAdapter(wire.model_fields[name].rebuild_annotation())
 
 
 def _drop(members: dict[str, Any], path: Sequence[str]) -> bool:
@@ -61,12 +82,15 @@ def _drop(members: dict[str, Any], path: Sequence[str]) -> bool:
 
 def _refusal(problems: list[ErrorDetails], members: Any) -> InvalidRequest:
     """A union reports a problem for each of its forms. The one that got furthest is the one meant."""
-    first_field = problems[0]["loc"][:1]
-    located = [
-        (_place(problem, members), problem) for problem in problems if problem["loc"][:1] == first_field
-    ]
-    place, problem = max(located, key=lambda pair: _progress(*pair))
+    place, problem = max(
+        ((_place(each, members), each) for each in problems), key=lambda pair: _progress(*pair)
+    )
     name, message = exact_name(place), problem["msg"].removeprefix("Value error, ")[:300]
+    if problem["type"] == "model_type":  # whose own message names a class
+        message = "Input should be an object"
+    elif problem["type"] == "missing" and len(place) > 1:  # as when an object has another protocol's form
+        found = [key[:64] for key in islice(reduce(getitem, place[:-1], members), _MAX_KEYS_SHOWN)]
+        message += f", in an object that has {', '.join(found) or 'nothing'}"
     return InvalidRequest(f"{name}: {message}." if name else f"{message}.", param=name or None)
 
 

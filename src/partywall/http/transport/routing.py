@@ -33,6 +33,7 @@ class Routes:
             for method in ("GET", "HEAD") if endpoint.method == "GET" else (endpoint.method,):
                 self._by_path.setdefault(endpoint.path, {})[method] = endpoint
         self._patterns = {path: compile_path(path)[0] for path in self._by_path if "{" in path}
+        self._shown_paths = [endpoint.shown_path for endpoint in endpoints]
         self._formats = {each.path: each.errors for each in endpoints if each.errors is not OPENAI_ERRORS}
         self._open = {each.path: each for each in endpoints if each.is_open}
 
@@ -49,7 +50,8 @@ class Routes:
         endpoints, parameters = self._match(scope["path"])
         if (endpoint := endpoints.get(scope["method"])) is None:
             allowed = exchange.headers["allow"] = ", ".join(sorted(endpoints))
-            raise WrongMethod(f"This route takes {allowed}.")
+            route = next(iter(endpoints.values())).shown_path
+            raise WrongMethod(f"The route {route} takes {allowed}.")
         if endpoint.method != "POST":
             parameters = {**QueryParams(scope["query_string"]), **parameters}
         if exchange.context and endpoint.request:
@@ -71,8 +73,8 @@ class Routes:
                 if match := pattern.match(spelling):
                     return self._by_path[route], match.groupdict()
         shown = quote(path, errors="replace")[:MAX_SHOWN_PATH]
-        (nearest,) = get_close_matches(shown, self._by_path, n=1, cutoff=0)
-        raise NotFound(f"There is no route {shown}. The nearest is {nearest.replace(':path', '')}.")
+        (nearest,) = get_close_matches(shown, self._shown_paths, n=1, cutoff=0)
+        raise NotFound(f"There is no route {shown}. The nearest is {nearest}.")
 
     async def _read(
         self,

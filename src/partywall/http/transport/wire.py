@@ -52,14 +52,8 @@ class Wire(BaseModel):
         """Tell of all that isn't honoured, here and in the members."""
         if self.model_extra:
             self.report_undeclared(self.model_extra, context.fields, place)
-        for name in _nested_fields(type(self)):
-            value = getattr(self, name)
-            if isinstance(value, Wire):
-                value.report(context, (*place, name))
-            elif isinstance(value, list):
-                for index, item in enumerate(value):
-                    if isinstance(item, Wire):
-                        item.report(context, (*place, name, index))
+        for name in nested_fields(type(self)):
+            report_within(getattr(self, name), context, (*place, name))
 
     @classmethod
     def report_undeclared(cls, undeclared: Mapping[str, Any], fields: FieldReport, place: Place = ()) -> None:
@@ -71,6 +65,16 @@ class Wire(BaseModel):
             else:
                 exact = exact_name((*place, name))
                 fields.refuse(exact, f"The field {exact} is not supported.")
+
+
+def report_within(value: object, context: RequestContext, place: Place) -> None:
+    """For a field's value, which may be a wire or a list with some."""
+    if isinstance(value, Wire):
+        value.report(context, place)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            if isinstance(item, Wire):
+                item.report(context, (*place, index))
 
 
 def exact_name(place: Place) -> str:
@@ -113,7 +117,7 @@ def _types_of(form: type[Wire]) -> tuple[str | None, ...]:
 
 
 @cache
-def _nested_fields(wire: type[Wire]) -> list[str]:
+def nested_fields(wire: type[Wire]) -> list[str]:
     """Those that may hold a wire, so that a list of a million ids is never walked."""
     return [name for name, field in wire.model_fields.items() if _holds_a_wire(field.annotation)]
 

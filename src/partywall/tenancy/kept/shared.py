@@ -93,6 +93,9 @@ class SharedShelf:
     async def remove(self, tenant: Tenant, names: Sequence[str]) -> bool:
         return bool(await self._run(_REMOVE, tenant, *names))
 
+    async def expire(self, tenant: Tenant) -> None:
+        await self._run(_TRIM, tenant)
+
     async def clear(self, tenant: str) -> None:
         await self._evaluate(_TRIM, tenant, -1, 0)
 

@@ -30,6 +30,9 @@ class Shelf(Protocol):
     async def remove(self, tenant: Tenant, names: Sequence[str]) -> bool:
         """Returns whether any was there."""
 
+    async def expire(self, tenant: Tenant) -> None:
+        """Apply a TTL that has been lowered now, and not at the tenant's next request."""
+
     async def clear(self, tenant: str) -> None: ...
 
     async def close(self) -> None: ...
@@ -89,6 +92,9 @@ class LocalShelf:
     async def remove(self, tenant: Tenant, names: Sequence[str]) -> bool:
         own = self._trimmed(tenant)
         return sum(map(own.drop, names)) > 0
+
+    async def expire(self, tenant: Tenant) -> None:
+        self._trimmed(tenant)
 
     async def clear(self, tenant: str) -> None:
         if own := self._tenants.pop(tenant, None):

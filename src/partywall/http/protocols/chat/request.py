@@ -167,7 +167,7 @@ class ChatRequest(PromptFields, ChoicesRequest):
         "add_special_tokens": [False],
         "include_reasoning": [True],
     }
-    hints = {"store", "prediction", "verbosity", "cache_control"}
+    hints = {"store"}
 
     messages: ChatMessages
     logprobs: bool = False

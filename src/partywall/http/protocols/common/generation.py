@@ -96,5 +96,5 @@ class GenerationRequest(ModelRequest):
         )
 
 
-SAMPLING_FIELDS = GenerationRequest.model_fields.keys() - ModelRequest.model_fields.keys() - {"stream"}
+SAMPLING_FIELDS = GenerationRequest.model_fields.keys() - ModelRequest.model_fields.keys()
 """Hints on a route that only counts a prompt's tokens."""

@@ -14,7 +14,15 @@ _DAY = 86_400
 
 class ModelRequest(Wire):
     inert = {"store": [False], "priority": [0], "service_tier": ["auto", "default"]}
-    hints = {"metadata", "service_tier", "priority", "prompt_cache_options"}
+    hints = {
+        "metadata",
+        "service_tier",
+        "priority",
+        "prompt_cache_options",
+        "cache_control",
+        "prediction",
+        "verbosity",
+    }
 
     model: Label | None = None
     request_id: str | None = None

@@ -1,11 +1,12 @@
 """Reads a Messages request."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from partywall.core.conversation import (
     Conversation,
@@ -44,6 +45,7 @@ SPELLINGS = {
     "thinking_budget": "thinking.budget_tokens",
 }
 
+_ANTHROPIC_TOOL_TYPE = r"^([a-z][a-z0-9_]{0,40}_[0-9]{8}|mcp_toolset|tool_search_tool_[a-z0-9]{1,10})$"
 _BILLING_HEADER = "x-anthropic-billing-header"
 
 
@@ -133,7 +135,10 @@ class Turn(Wire):
                 for block in blocks
                 if isinstance(block, ToolUseBlock)
             ]
-            yield Message("assistant", text_of(blocks), reasoning=reasoning, tool_calls=tuple(calls))
+            # Text on both sides of a call was one text, until the call split it.
+            runs = groupby(blocks, lambda block: isinstance(block, TextPart))
+            text = "".join(text_of(list(run)) for _, run in runs)
+            yield Message("assistant", text, reasoning=reasoning, tool_calls=tuple(calls))
         else:
             for are_results, run in groupby(blocks, lambda block: isinstance(block, ToolResultBlock)):
                 if are_results:
@@ -158,9 +163,14 @@ class AnthropicTool(Wire):
 
     echoed = True
 
-    type: str = Field(
-        pattern=r"^([a-z][a-z0-9_]{0,40}_[0-9]{8}|mcp_toolset|tool_search_tool_[a-z0-9]{1,10})$"
-    )
+    type: str = Field(json_schema_extra={"pattern": _ANTHROPIC_TOOL_TYPE})
+
+    @field_validator("type")
+    @classmethod
+    def _is_one_of_theirs(cls, kind: str) -> str:
+        if not re.fullmatch(_ANTHROPIC_TOOL_TYPE, kind):
+            raise ValueError("a tool has a name and an input_schema, and either no type or custom")
+        return kind
 
     def report(self, context: RequestContext, place: Place = ()) -> None:
         context.fields.ignore(f"tools.{self.type}")
@@ -204,7 +214,7 @@ class Metadata(Wire):
 
 class CountTokensRequest(ModelRequest):
     inert = {"speed": ["standard"], "inference_geo": ["global"], "mcp_servers": [[]]}
-    hints = {"cache_control", "context_management", "speed", "max_tokens", "stop_sequences", *SAMPLING_FIELDS}
+    hints = {"store", "context_management", "speed", "max_tokens", "stop_sequences", *SAMPLING_FIELDS}
 
     messages: Annotated[list[Turn], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     system: str | Parts[TextPart] = ""
