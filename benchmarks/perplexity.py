@@ -12,7 +12,7 @@ from statistics import fmean
 
 from partywall.config.models import ModelConfig
 from partywall.core.admission import admit
-from partywall.core.jobs import Delta, Generation, Prompt
+from partywall.core.jobs import Delta, Generation, TokenPrompt
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
 from partywall.server import Backends
@@ -26,7 +26,9 @@ async def logprobs(config: ModelConfig, text: str, windows: int) -> list[float]:
         model = load_model(config, backends)
         await model.backend.start()
         ids = model.tokenizer.encode(text).ids[: windows * WINDOW]
-        prompts = [Prompt(Tokens.from_ids(ids[at : at + WINDOW]), 0) for at in range(0, len(ids), WINDOW)]
+        prompts = [
+            TokenPrompt(Tokens.from_ids(ids[at : at + WINDOW]), 0) for at in range(0, len(ids), WINDOW)
+        ]
         scope = derive_scope(TenantPolicy("reader"), bytes(32), epoch=0, model="", narrowing=Narrowing())
         job = Generation(scope, tuple(prompts), logprobs=0, prompt_logprobs=True)
         events = [event async for event in model.backend.generate(admit(job, model.backend.capacity))]

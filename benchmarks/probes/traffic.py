@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from partywall.core.jobs import Generation, Job, Pooling, Prompt
+from partywall.core.jobs import Generation, Job, Pooling, TokenPrompt
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
 from partywall.tenancy.monitor import Observation, ProbeMonitor
@@ -27,7 +27,7 @@ class Request:
         inputs = tuple(Tokens.from_ids(ids) for ids in self.prompts)
         if self.max_tokens is None:
             return Pooling(scope, inputs, "embed")
-        return Generation(scope, tuple(Prompt(tokens, self.max_tokens) for tokens in inputs))
+        return Generation(scope, tuple(TokenPrompt(tokens, self.max_tokens) for tokens in inputs))
 
 
 Traffic = Callable[[Random], Iterator[Request]]

@@ -65,7 +65,7 @@ async def test_one_fault_is_convicted_by_its_own_check(fault, route, expected, v
         found.pop("neighbours", None)  # a mixed reply is a changed one too
     assert found == expected
     assert report.verdict == verdict
-    assert all(finding(report, name).mend for name in expected)
+    assert all(finding(report, name).fix for name in expected)
 
 
 async def test_one_lru_for_both_keys_draws_the_eviction_warning_only_on_request():

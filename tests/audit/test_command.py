@@ -41,6 +41,7 @@ async def test_json_and_the_exit_code_give_the_verdict(server, verdict, code):
     report = json.loads(result.stdout)
     assert (report["verdict"], result.exit_code) == (verdict, code)
     assert report["checks"][0]["name"] == "cache-sharing"
+    assert "mend" in report["checks"][0]
     assert {"d", "p_value", "smallest_d", "hit_seconds"} <= report["checks"][0]["experiments"][0].keys()
     assert "Cache sharing: small /v1/completions" in result.stderr
 
@@ -68,7 +69,7 @@ async def test_reports_are_self_contained_and_hold_no_secret_or_markup(tmp_path)
     html = (tmp_path / "report.html").read_text(encoding="utf-8")
 
     assert "<script>[/bold]?[2J[secret]" in result.stdout
-    assert "Mend: The salts don't separate" in result.stdout
+    assert "Fix: The salts don't separate" in result.stdout
     for secret in (KEY_A, KEY_B, "first-salt", "second-salt"):
         assert secret not in html + result.output
     page = Page(html)

@@ -5,7 +5,7 @@ import pytest
 
 from partywall.core.admission import Admitted, Capacity, admit
 from partywall.core.errors import ContextLengthExceeded
-from partywall.core.jobs import Generation, Prompt
+from partywall.core.jobs import Generation, TokenPrompt
 from partywall.core.partition import divide
 from partywall.core.scope import Narrowing, Scope, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
@@ -52,7 +52,7 @@ def test_a_scope_shows_no_digest_and_cannot_be_made_by_hand():
 
 
 def test_only_the_gate_admits():
-    job = Generation(scope(), (Prompt(Tokens.from_ids([1] * 8), 2),))
+    job = Generation(scope(), (TokenPrompt(Tokens.from_ids([1] * 8), 2),))
     assert admit(job, Capacity(10, 5)).job is job
     with pytest.raises(ContextLengthExceeded):
         admit(job, Capacity(9, 5))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from partywall.core.admission import admit
-from partywall.core.jobs import Delta, Ending, Generation, Pooling, Prompt, Sampling
+from partywall.core.jobs import Delta, Ending, Generation, Pooling, Sampling, TokenPrompt
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
 
@@ -50,7 +50,7 @@ class Reply:
 def stream(backend, tenant="acme", prompt=PROMPT, max_tokens=32, *, sampling=None, **fields):
     scope = scope_of(tenant) if isinstance(tenant, str) else tenant
     sampling = Sampling(**{"temperature": 0, **(sampling or {})})
-    job = Generation(scope, (Prompt(Tokens.from_ids(prompt), max_tokens),), sampling, **fields)
+    job = Generation(scope, (TokenPrompt(Tokens.from_ids(prompt), max_tokens),), sampling, **fields)
     return aclosing(backend.generate(admit(job, backend.capacity)))
 
 

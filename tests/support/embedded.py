@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from partywall.config.models import ModelConfig
 from partywall.core.admission import admit
-from partywall.core.jobs import Delta, Generation, Prompt, Sampling
+from partywall.core.jobs import Delta, Generation, Sampling, TokenPrompt
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
 from partywall.server import Backends
@@ -48,7 +48,7 @@ class Result:
 async def generate(backend, ids, max_tokens=4, scope="a", prompt_logprobs=False, n=1, **sampling):
     job = Generation(
         scope_of(scope) if isinstance(scope, str) else scope,
-        (Prompt(Tokens.from_ids(ids), max_tokens),),
+        (TokenPrompt(Tokens.from_ids(ids), max_tokens),),
         Sampling(**{"temperature": 0, "ignore_eos": True, **sampling}),
         n=n,
         logprobs=5,

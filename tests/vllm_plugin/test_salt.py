@@ -64,8 +64,8 @@ def test_anything_else_is_no_salt(text):
 
 @settings(derandomize=True, deadline=None)
 @given(st.integers(0, 500), st.lists(st.none() | st.integers(0, 300), min_size=1, max_size=8))
-def test_allowances_from_salts_are_those_of_the_embedded_engine(retained, wishes):
-    tokens = [wish and wish * 16 for wish in wishes]
+def test_allowances_from_salts_are_those_of_the_embedded_engine(retained, requested):
+    tokens = [size and size * 16 for size in requested]
     demand = Demand(sum(filter(None, tokens)), tokens.count(None))
-    expected = divide(retained, {str(n): wish for n, wish in enumerate(wishes)})
-    assert [demand.allowance(wish, retained, 16) for wish in tokens] == list(expected.values())
+    expected = divide(retained, {str(n): size for n, size in enumerate(requested)})
+    assert [demand.allowance(size, retained, 16) for size in tokens] == list(expected.values())

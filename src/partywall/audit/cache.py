@@ -22,17 +22,17 @@ MIN_SAMPLES = 40
 MAX_SAMPLES = 250
 RELIABLE_HITS = 0.6  # the share of a key's own repeats that must hit before misses count as evidence
 
-SHARED_MEND = (
+SHARED_FIX = (
     "Give each tenant a cache of its own. On vLLM or SGLang, have the gateway set a secret cache_salt "
     "for each tenant on every request. On llama.cpp, run a server for each tenant. Or use partywall. "
     "Two keys of one tenant are meant to share: audit with keys of different tenants."
 )
-SALTED_MEND = (
+SALTED_FIX = (
     "The salts don't separate the keys on this route. Run a server for each tenant, turn its prompt "
     "cache off, or use partywall."
 )
-ERRATIC_MEND = "Run it again with --primes at a few for each replica, or audit one replica."
-WHOLE_PROMPT_MEND = (
+ERRATIC_FIX = "Run it again with --primes at a few for each replica, or audit one replica."
+WHOLE_PROMPT_FIX = (
     "Something caches whole replies, often a gateway. Put the tenant in its key, or turn it off."
 )
 
@@ -90,20 +90,20 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
         samples = min(max(samples, MIN_SAMPLES, 2 * len(control.hits)), MAX_SAMPLES)
     cross = await run("other-key", a, control.shared_fraction, samples)
     reach = _reach(experiments[-1])
-    mend = SALTED_MEND if a.salt or b.salt else SHARED_MEND
+    fix = SALTED_FIX if a.salt or b.salt else SHARED_FIX
     erratic = control.by_counts and control.counted_hits < RELIABLE_HITS * len(control.hits)
     if not cross.shared and (erratic or cross.counted_hits):
         summary = (
             "Hits come and go, as behind a load balancer, so their absence between the keys proves nothing."
         )
-        return Finding("inconclusive", summary, ERRATIC_MEND, experiments=experiments), control
+        return Finding("inconclusive", summary, ERRATIC_FIX, experiments=experiments), control
     if not cross.shared and control.shared_fraction < 1:
         # A cache of whole replies may stand in front of a prefix cache that is isolated.
         cross = await run("other-key", a, 1, FEW_SAMPLES)
     if cross.shared:
         summary = f"Key B can tell what key A sent: {_effect(experiments[-1])}."
-        mend = mend if cross.shared_fraction < 1 else WHOLE_PROMPT_MEND
-        return Finding("leak", summary, mend, "other-key", experiments), control
+        fix = fix if cross.shared_fraction < 1 else WHOLE_PROMPT_FIX
+        return Finding("leak", summary, fix, "other-key", experiments), control
 
     level: Level = "same-user"
     summary = f"No hits between the keys, while a key's own repeat hits. {reach}"

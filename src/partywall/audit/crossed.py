@@ -13,11 +13,11 @@ STAGGERS = (0, 0, 0.1, 0.25, 0.5, 0.75, None)
 MIN_CONTRAST = 0.05
 CANARY_TOKENS = 16
 
-ID_MEND = (
+ID_FIX = (
     "Make request ids on the server and keep each request's state on the request. Until then, have the "
     "gateway drop the X-Request-Id header and the request_id field."
 )
-MIXED_MEND = "Stop serving several tenants from this server, and report the fault to its makers."
+MIXED_FIX = "Stop serving several tenants from this server, and report the fault to its makers."
 
 
 async def check_colliding_ids(target: Target) -> Finding:
@@ -62,12 +62,12 @@ async def check_colliding_ids(target: Target) -> Finding:
         summary = (
             f"{changed_apart} of {total} results were wrong beside the other key's, even with distinct ids."
         )
-        return Finding("leak", summary, MIXED_MEND)
+        return Finding("leak", summary, MIXED_FIX)
     changed, failed = await count_harm(collide=True)
     if changed:
-        return Finding("leak", f"{changed} of {total} results changed when both keys used one id.", ID_MEND)
+        return Finding("leak", f"{changed} of {total} results changed when both keys used one id.", ID_FIX)
     if failed >= 3 and not failed_apart:
-        return Finding("leak", f"{failed} of {total} requests failed when both keys used one id.", ID_MEND)
+        return Finding("leak", f"{failed} of {total} requests failed when both keys used one id.", ID_FIX)
     if failed or failed_apart:
         raise Interrupted(f"{failed + failed_apart} of {2 * total} overlapping requests failed")
     return Finding("pass", f"All {total} results under a shared id matched those sent alone.")
@@ -102,5 +102,5 @@ async def check_canaries(target: Target) -> Finding:
 
 def sighting(target: Target) -> Finding | None:
     if (target.path, target.model) in target.endpoint.sightings:
-        return Finding("leak", "A reply held a random code that only the other key had sent.", MIXED_MEND)
+        return Finding("leak", "A reply held a random code that only the other key had sent.", MIXED_FIX)
     return None

@@ -56,7 +56,7 @@ class Experiment:
 class Finding:
     status: CheckStatus
     summary: str
-    mend: str | None = None
+    fix: str | None = None
     level: Level | None = None  # for cache sharing: the most distant party whose prompt gave a hit
     experiments: Sequence[Experiment] = ()
 

@@ -9,11 +9,11 @@ from partywall.audit.targets import Target, distance, numbers, succeeded
 # For a model that declares no limit: just past the common context lengths, cheapest first.
 GUESSED_LENGTHS = (10_000, 140_000, 1_100_000)
 
-LENGTH_MEND = (
+LENGTH_FIX = (
     "Refuse over-long input with HTTP 400 before any work or any event. Turn off automatic truncation and "
     "context shifting, or count tokens at the gateway."
 )
-PADDING_MEND = "Truncate first and pad afterwards. Until then, refuse padding together with left truncation."
+PADDING_FIX = "Truncate first and pad afterwards. Until then, refuse padding together with left truncation."
 
 
 async def check_over_long(target: Target) -> Finding:
@@ -45,7 +45,7 @@ async def check_over_long(target: Target) -> Finding:
         return Finding("warning", summary, "Turn off truncation by default, unless every client expects it.")
     answers = "; ".join(how + _describe(reply, words) for how, reply in wrong.items())
     return Finding(
-        "fault", f"{words:,} words, too many for the model, were not refused: {answers}.", LENGTH_MEND
+        "fault", f"{words:,} words, too many for the model, were not refused: {answers}.", LENGTH_FIX
     )
 
 
@@ -96,5 +96,5 @@ async def check_padding(target: Target) -> Finding:
     if padded is None:
         return Finding("pass", "The endpoint refuses padding with left truncation.")
     if padded < plain / 1000:
-        return Finding("fault", "Two different inputs gave the same result, with HTTP 200.", PADDING_MEND)
+        return Finding("fault", "Two different inputs gave the same result, with HTTP 200.", PADDING_FIX)
     return Finding("pass", "Two different inputs kept different results.")

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from partywall.audit.findings import Report
+from partywall.audit.findings import Check, Report
 
 COLOURS = {
     "leak": "bold red",
@@ -23,17 +23,19 @@ def as_json(report: Report) -> dict[str, Any]:
     if report.requests is None:
         [experiment] = report.checks[0].finding.experiments
         return {"verdict": report.verdict, "d": experiment.d, "p_value": experiment.p_value}
-    checks = [
-        {"name": check.name, "route": check.route, "model": check.model, **asdict(check.finding)}
-        for check in report.checks
-    ]
     return {
         "verdict": report.verdict,
         "url": report.subject,
         "requests": report.requests,
         "seconds": report.seconds,
-        "checks": checks,
+        "checks": [_check_as_json(check) for check in report.checks],
     }
+
+
+def _check_as_json(check: Check) -> dict[str, Any]:
+    finding = asdict(check.finding)
+    finding["mend"] = finding.pop("fix")  # the key as it was released
+    return {"name": check.name, "route": check.route, "model": check.model, **finding}
 
 
 def print_summary(report: Report, console: Console) -> None:
@@ -41,14 +43,14 @@ def print_summary(report: Report, console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    mended = set()
+    shown_fixes = set()
     for check in report.checks:
         finding = check.finding
         where = " ".join(filter(None, (check.route, check.model)))
         text = Text.assemble((check.title, "bold"), (f"  {where}", "dim"), f"\n{finding.summary}")
-        if finding.mend:
-            text.append(f"\nMend: {'as above.' if finding.mend in mended else finding.mend}", "cyan")
-            mended.add(finding.mend)
+        if finding.fix:
+            text.append(f"\nMend: {'as above.' if finding.fix in shown_fixes else finding.fix}", "cyan")
+            shown_fixes.add(finding.fix)
         table.add_row(Text(finding.status, COLOURS.get(finding.status, "dim")), text)
     console.print(table)
     console.print(

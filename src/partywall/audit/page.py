@@ -66,13 +66,13 @@ def as_html(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    to_mend: dict[tuple[str, str], list[Check]] = {}
+    to_fix: dict[tuple[str, str], list[Check]] = {}
     for check in report.checks:
-        if check.finding.mend:
-            to_mend.setdefault((check.name, check.finding.mend), []).append(check)
+        if check.finding.fix:
+            to_fix.setdefault((check.name, check.finding.fix), []).append(check)
     return environment.get_template("page.html").render(
         report=report,
-        to_mend=list(to_mend.values()),
+        to_fix=list(to_fix.values()),
         tally=Counter(check.finding.status for check in report.checks),
         version=version("partywall"),
         histogram=histogram,

@@ -17,7 +17,7 @@ from partywall.core.errors import SetupError
 
 CROSS_KEY_EXPERIMENTS = 2  # on each target: a shared prefix, and a whole prompt
 WEAKER_CHANNELS = ("eviction", "neighbours", "open-counters")
-UNFINISHED_MEND = "Run it again when the endpoint is healthy, with a higher --max-requests if that ran out."
+UNFINISHED_FIX = "Run it again when the endpoint is healthy, with a higher --max-requests if that ran out."
 
 Progress = Callable[[str, int], None]  # what is being checked, and the requests sent so far
 
@@ -48,7 +48,7 @@ async def audit(url: str, a: Party, b: Party, options: Options, progress: Progre
             return await check
         except Interrupted as reason:
             status: CheckStatus = "skipped" if name in WEAKER_CHANNELS else "inconclusive"
-            return Finding(status, f"Not finished: {reason}.", UNFINISHED_MEND)
+            return Finding(status, f"Not finished: {reason}.", UNFINISHED_FIX)
 
     async def run(name: str, target: Target | None, check: Awaitable[Finding]) -> None:
         record(name, target, await attempt(name, target, check))
@@ -97,9 +97,7 @@ async def audit(url: str, a: Party, b: Party, options: Options, progress: Progre
             )
             record("eviction", None, Finding("skipped", f"Not run: {why}."))
         for target, failure in unusable:
-            record(
-                "route", target, Finding("warning", failure, "If tenants use it, mend it and audit again.")
-            )
+            record("route", target, Finding("warning", failure, "If tenants use it, fix it and audit again."))
 
     checks.sort(key=lambda check: list(TITLES).index(check.name))
     seconds = time.monotonic() - start

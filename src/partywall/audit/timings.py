@@ -23,11 +23,11 @@ def analyse(path: Path) -> Report:
     evidence = [Experiment("saved-timings", hits, misses, ALPHA, smallest_d, by_timing=p_value < ALPHA)]
     figures = f"D = {d:.3f}, p = {p_value:.2g}, from {len(hits):,} hits and {len(misses):,} misses"
     if p_value < ALPHA:
-        mend = "If the hits were primed by another tenant, give each tenant a cache of its own."
-        finding = Finding("leak", f"Hits are faster: {figures}.", mend, experiments=evidence)
+        fix = "If the hits were primed by another tenant, give each tenant a cache of its own."
+        finding = Finding("leak", f"Hits are faster: {figures}.", fix, experiments=evidence)
     elif smallest_d is None:
-        mend = "Collect at least 15 samples in each arm; 250 is usual."
-        finding = Finding("inconclusive", f"Too few samples: {figures}.", mend, experiments=evidence)
+        fix = "Collect at least 15 samples in each arm; 250 is usual."
+        finding = Finding("inconclusive", f"Too few samples: {figures}.", fix, experiments=evidence)
     else:
         summary = f"Hits are not significantly faster: {figures}. D of {smallest_d:.2f} or more would be."
         finding = Finding("pass", summary, experiments=evidence)

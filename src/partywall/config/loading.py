@@ -69,10 +69,10 @@ def _read_yaml(file: Path) -> dict[str, Any]:
 
 def _likely_cause(text: str) -> str:
     """What copying and pasting leaves in a file, and YAML's own messages don't name."""
-    for pattern, mend in _PASTED.items():
+    for pattern, fix in _PASTED.items():
         if found := re.search(pattern, text, re.MULTILINE):
             line = text.count("\n", 0, found.start()) + 1
-            return f". Line {line} has {mend}"
+            return f". Line {line} has {fix}"
     return ""
 
 

@@ -30,7 +30,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class TokenPrompt:
     tokens: Tokens
     max_tokens: int
 
@@ -55,7 +55,7 @@ class Generation:
     """`n` choices for each prompt. Choice `i` continues prompt `i // n`."""
 
     scope: Scope
-    prompts: tuple[Prompt, ...]
+    prompts: tuple[TokenPrompt, ...]
     sampling: Sampling = Sampling()
     n: int = 1
     logprobs: int | None = None  # how many alternatives to give beside each token; None for no logprobs

@@ -46,16 +46,16 @@ class Partition:
         return self.working - self.context if self.working >= 2 * self.context else self.working
 
 
-def divide(retained: int, wishes: Mapping[str, int | None]) -> dict[str, int]:
+def divide(retained: int, requested: Mapping[str, int | None]) -> dict[str, int]:
     """Give tenants the pages set for them, and those with None equal shares of the rest.
 
     Set allowances that exceed `retained` shrink in proportion: promising more than there is would let
     one tenant's pages push out another's.
     """
-    wished = sum(wish or 0 for wish in wishes.values())
-    unset = sum(wish is None for wish in wishes.values())
-    share = max(0, retained - wished) // max(1, unset)
+    total = sum(size or 0 for size in requested.values())
+    unset = sum(size is None for size in requested.values())
+    share = max(0, retained - total) // max(1, unset)
     return {
-        tenant: share if wish is None else wish * retained // max(wished, retained, 1)
-        for tenant, wish in wishes.items()
+        tenant: share if size is None else size * retained // max(total, retained, 1)
+        for tenant, size in requested.items()
     }

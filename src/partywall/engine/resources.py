@@ -36,10 +36,10 @@ class MemoryBudget:
             limits.append(address_space - process.vms)
         self.left: int = max(0, min(limits))
 
-    def claim(self, size: int, what: str, mend: str) -> None:
+    def claim(self, size: int, what: str, fix: str) -> None:
         if size > self.left:
             raise SetupError(
-                f"{what} needs {size / 1e6:,.0f} MB of memory and {self.left / 1e6:,.0f} MB is free: {mend}"
+                f"{what} needs {size / 1e6:,.0f} MB of memory and {self.left / 1e6:,.0f} MB is free: {fix}"
             )
         self.left -= size
 

@@ -8,7 +8,7 @@ from typing import Any
 from partywall.core.conversation import Conversation, GenerationSettings, JsonOutput, Message, NamedTool, Tool
 from partywall.core.errors import InvalidRequest
 from partywall.core.fields import FieldReport
-from partywall.core.jobs import Constraint, Prompt
+from partywall.core.jobs import Constraint, TokenPrompt
 from partywall.core.tokens import Tokens
 from partywall.serving.catalog import Catalog, ServedGenerator, ServedModel
 from partywall.serving.constraints import forced_constraint, format_constraint, strict_constraint
@@ -44,7 +44,7 @@ class Chat:
         model, fields = self._catalog.generator(context.caller, settings.model), context.fields
         template = _template_of(model)
 
-        def prepare() -> tuple[_Plan, Prompt]:
+        def prepare() -> tuple[_Plan, TokenPrompt]:
             plan = _plan(conversation, template, fields)
             tokens = encode(model, conversation, fields)
             return plan, fit_prompt(context, model, tokens, settings, fields.spelling("messages"))

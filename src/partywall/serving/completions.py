@@ -7,7 +7,7 @@ from itertools import accumulate
 from partywall.core.admission import check_ids
 from partywall.core.conversation import GenerationSettings, OutputFormat
 from partywall.core.errors import InvalidRequest
-from partywall.core.jobs import Prompt
+from partywall.core.jobs import TokenPrompt
 from partywall.core.tokens import Tokens
 from partywall.serving.catalog import Catalog
 from partywall.serving.constraints import format_constraint
@@ -47,7 +47,7 @@ class Completions:
     ) -> tuple[Reply, Sequence[Echo]]:
         """Also gives an echo for each source, which is empty unless one is asked for."""
         model = self._catalog.generator(context.caller, settings.model)
-        prompts: list[Prompt] = []
+        prompts: list[TokenPrompt] = []
         echoes: list[Echo] = []
 
         def prepare() -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from partywall.core.conversation import GenerationSettings
-from partywall.core.jobs import Constraint, Generation, Prompt
+from partywall.core.jobs import Constraint, Generation, TokenPrompt
 from partywall.core.tokens import Tokens
 from partywall.core.truncation import fit
 from partywall.serving.catalog import ServedGenerator
@@ -19,7 +19,7 @@ _TRIAL = Trial()
 
 def fit_prompt(
     context: RequestContext, model: ServedGenerator, tokens: Tokens, settings: GenerationSettings, item: str
-) -> Prompt:
+) -> TokenPrompt:
     """The prompt with its `max_tokens`. An error names it `item`."""
     fitting, least = model.fitting(settings.truncation), settings.sampling.min_tokens
     is_exact = settings.max_tokens is not None and not settings.up_to_window
@@ -30,7 +30,7 @@ def fit_prompt(
     fitted = fit(tokens, fitting, model.limit, output=room, item=item)
     context.memory.add(len(fitted.tokens) * TOKEN_BYTES)
     context.cut_tokens += fitted.cut
-    prompt = Prompt(fitted.tokens, min(most, model.limit - len(fitted.tokens)))
+    prompt = TokenPrompt(fitted.tokens, min(most, model.limit - len(fitted.tokens)))
     if settings.max_tokens not in (None, prompt.max_tokens):
         context.fields.ignore("max_tokens")
     return prompt
@@ -40,7 +40,7 @@ async def generate(
     gate: Gate,
     context: RequestContext,
     model: ServedGenerator,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[TokenPrompt],
     settings: GenerationSettings,
     *,
     constraint: Constraint | None,

@@ -48,7 +48,7 @@ class KeptResponses:
         response: dict[str, Any],
         history: Sequence[Message],
     ) -> bool:
-        """For a request that `can_keep`. Returns whether it was kept: if not, the answer is still worth giving."""
+        """For a request that `can_keep`. Returns whether it was: if not, the answer is still worth giving."""
         if (sealer := _sealer(context, narrowing)) is None:
             return False
         parts = {"history": history, "response": response}

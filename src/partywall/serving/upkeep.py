@@ -43,7 +43,7 @@ class Upkeep:
             await self._set_prefixes(model)
 
     async def run(self) -> None:
-        """Runs for ever. What can take long, such as computing a prefix, has a task apart from the changes."""
+        """Runs for ever. Slow work, such as computing a prefix, has a task apart from the changes."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._tenancy.directory.follow(self._on_change))
             tasks.create_task(self._tend())

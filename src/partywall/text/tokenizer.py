@@ -158,7 +158,7 @@ def _load(checkpoint: Checkpoint, settings: dict[str, Any], named: list[str]) ->
     # The cache of split words is faster for a word that another tenant has sent.
     if isinstance(tokenizer.model, tokenizers.models.BPE | tokenizers.models.Unigram):
         tokenizer.model._resize_cache(0)
-    _mend_leading_space(tokenizer, settings)
+    _fix_leading_space(tokenizer, settings)
     if (
         isinstance(tokenizer.normalizer, tokenizers.normalizers.BertNormalizer)
         and "do_lower_case" in settings
@@ -174,8 +174,8 @@ def _load(checkpoint: Checkpoint, settings: dict[str, Any], named: list[str]) ->
     return tokenizer
 
 
-def _mend_leading_space(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """Files of Llama 2's time put a space after every control token. Transformers mends them on loading."""
+def _fix_leading_space(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """Files of Llama 2's time put a space after every control token. Transformers fixes them on loading."""
     is_llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
     if is_llama and tokenizer.normalizer and tokenizer.normalizer.normalize_str("a") == "\u2581a":
         scheme = "always" if settings.get("legacy") else "first"

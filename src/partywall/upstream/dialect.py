@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from partywall.core.errors import InvalidRequest
-from partywall.core.jobs import Generation, Logprob, Pooling, Prompt
+from partywall.core.jobs import Generation, Logprob, Pooling, TokenPrompt
 from partywall.core.tokens import Tokens
 from partywall.upstream.link import Link, Rejected
 
@@ -36,7 +36,7 @@ class ChoiceRequest:
     """One choice of a job."""
 
     job: Generation
-    prompt: Prompt
+    prompt: TokenPrompt
     seed: int | None
     end_ids: frozenset[int]
 

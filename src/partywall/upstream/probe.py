@@ -8,7 +8,7 @@ from hashlib import sha256
 from typing import Literal
 
 from partywall.audit.sharing import Reading, Send
-from partywall.core.jobs import Generation, Pooling, Prompt, Sampling
+from partywall.core.jobs import Generation, Pooling, Sampling, TokenPrompt
 from partywall.core.scope import Narrowing, Scope, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
 from partywall.upstream.dialect import Facts
@@ -72,7 +72,7 @@ class Prober:
             return Reading(time.perf_counter() - began)
         # Random ids may be continued by a stray byte, at which llama.cpp fails the request.
         bias = {self._letter: 100.0} if seat.slot else {}
-        job = Generation(scope, (Prompt(tokens, 1),), Sampling(temperature=0, logit_bias=bias))
+        job = Generation(scope, (TokenPrompt(tokens, 1),), Sampling(temperature=0, logit_bias=bias))
         choice = await self._driver.generate(seat, job, 0, lambda delta: None)
         return Reading(time.perf_counter() - began, choice.cached_tokens)
 

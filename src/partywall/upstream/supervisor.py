@@ -203,8 +203,8 @@ class Supervisor:
         if fleet.may_have_plugin:
             replica.plugin = await find_plugin(replica, facts)
         evidence = await verifier.check_alone(replica, facts)
-        mend = ROOM_TO_RETAIN if replica.plugin else f"start it with {fleet.dialect.flags}"
-        doubt = f"showed no cache hit even within one scope: {mend}"
+        fix = ROOM_TO_RETAIN if replica.plugin else f"start it with {fleet.dialect.flags}"
+        doubt = f"showed no cache hit even within one scope: {fix}"
         if evidence is None and not self._config.serve_inconclusive:
             raise Failure(f"{doubt}, or set serve_inconclusive")
         async with fleet.joining:

@@ -38,14 +38,14 @@ class Verifier:
         """Raises Leak if one scope hits another's prompt."""
         dialect, prober = self._driver.dialect, self._prober
         salted = self._task == "generate" or dialect.salts_pooling
-        mend = f"start it with {dialect.flags}" if self._task == "generate" or not facts.slots else None
+        fix = f"start it with {dialect.flags}" if self._task == "generate" or not facts.slots else None
         if not salted and facts.caches:
-            raise Leak(f"has a prefix cache, and drops the salt on this route: {mend}")
+            raise Leak(f"has a prefix cache, and drops the salt on this route: {fix}")
         async with prober.seated(replica) as seat:
             first, second = (prober.sender(seat, probe_scope()) for _ in range(2))
             found = await check_isolation(first, second, partial(prober.canary, facts), samples=TIMED_SAMPLES)
         if found.other_party_hits or (found.own_repeat_hits and not salted):
-            raise Leak("served one scope from another's cache" + (f": {mend}" if mend else ""))
+            raise Leak("served one scope from another's cache" + (f": {fix}" if fix else ""))
         if found.own_repeat_hits:
             return "counts" if found.by_counts else "timing"
         # An encoder has no cache to report. Any other model must say that its cache is off.

@@ -72,7 +72,7 @@ class Ledger:
         self._running: set[BlockClaim] = set()
         self._in_use: Counter[str] = Counter()
         self._demand = Demand(0, 0)
-        self._wishes: dict[str, int | None] = {}
+        self._requested: dict[str, int | None] = {}
         self._held_up: set[str] = set()
         self._full = False
         self.configure(settings)
@@ -105,9 +105,9 @@ class Ledger:
     def learn(self, salt: Salt) -> None:
         """Take the tenant's allowance, and what all tenants ask for, from an arriving request."""
         tenant = salt.tenant.hex()
-        if (salt.demand, salt.cache_tokens) != (self._demand, self._wishes.get(tenant, -1)):
+        if (salt.demand, salt.cache_tokens) != (self._demand, self._requested.get(tenant, -1)):
             self._demand = salt.demand
-            self._wishes[tenant] = salt.cache_tokens
+            self._requested[tenant] = salt.cache_tokens
             self._divide()
 
     def claim(
@@ -205,16 +205,16 @@ class Ledger:
 
     def _divide(self) -> None:
         # Verification's allowance never shrinks with the tenants': a replica that can't hit is taken out.
-        asked = self._wishes.get(_VERIFICATION) or 0
+        asked = self._requested.get(_VERIFICATION) or 0
         set_aside = min(asked // self._page_size, self.partition.retained // 2)
         demand = replace(self._demand, set_tokens=max(0, self._demand.set_tokens - asked))
         allowance = {
-            wish: demand.allowance(wish, self.partition.retained - set_aside, self._page_size)
-            for wish in set(self._wishes.values())
+            size: demand.allowance(size, self.partition.retained - set_aside, self._page_size)
+            for size in set(self._requested.values())
         }
         allowances = {
-            tenant: set_aside if tenant == _VERIFICATION else allowance[wish]
-            for tenant, wish in self._wishes.items()
+            tenant: set_aside if tenant == _VERIFICATION else allowance[size]
+            for tenant, size in self._requested.items()
         }
         self._drop_retained(self._retention.set_allowances(allowances))
 

@@ -46,9 +46,9 @@ def check_setup(config: Any, cache_specs: list[Any]) -> None:
             "start vLLM with `partywall vllm`",
         ),
     ]
-    for applies, what, mend in untested:
+    for applies, what, fix in untested:
         if applies:
-            raise SetupError(f"the plug-in does not support {what}: {mend}")
+            raise SetupError(f"the plug-in does not support {what}: {fix}")
 
 
 def _is_ordinary(cache_specs: list[Any]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from partywall.core.errors import Forbidden, PartywallError
-from partywall.core.jobs import Ending, Generation, Prompt, Sampling
+from partywall.core.jobs import Ending, Generation, Sampling, TokenPrompt
 from partywall.core.partition import Partition
 from partywall.core.prefixes import SharedPages, SharedPrefix
 from partywall.core.scope import TenantPolicy
@@ -104,7 +104,7 @@ class Simulation:
         ids = [*opening, *(token for _ in range(pick.randint(0, 5)) for token in [pick.randint(0, 1)] * 4), 1]
         if pick.random() < 0.08:
             ids[pick.randrange(len(ids))] = pick.choice([POISON, NOT_FINITE])
-        prompt = Prompt(Tokens.from_ids(ids), pick.randint(0, WINDOW - len(ids)))
+        prompt = TokenPrompt(Tokens.from_ids(ids), pick.randint(0, WINDOW - len(ids)))
         job = Generation(scope, (prompt,), Sampling(temperature=0), n=pick.randint(1, 3))
         for index in range(job.n):
             choice = Choice(job, index, VOCABULARY, frozenset())

@@ -174,7 +174,7 @@ def test_a_pool_smaller_than_the_window_never_serves(tmp_path, tiny_checkpoint):
     )
 
 
-def test_after_the_mend_an_over_long_request_gets_no_output(server):
+def test_after_the_fix_an_over_long_request_gets_no_output(server):
     server.post(COMPLETIONS, {"prompt": "another tenant's secret " * 8, "max_tokens": 1}, "globex")
     for stream in (False, True):
         response = server.post(COMPLETIONS, {"prompt": [7] * 400, "max_tokens": 20, "stream": stream})

@@ -172,11 +172,11 @@ class PagePool:
             old = before.get(name, tenant)
             if tenant.cache_ttl < old.cache_ttl or tenant.cache_tokens == 0:  # a promise to forget sooner
                 self.erase(name)
-        wishes = {
+        requested = {
             name: None if tenant.cache_tokens is None else tenant.cache_tokens // self.page_size
             for name, tenant in self._tenants.items()
         }
-        self._free(self.retention.set_allowances(divide(self.partition.retained, wishes)))
+        self._free(self.retention.set_allowances(divide(self.partition.retained, requested)))
 
     def set_prefixes(self, shared: SharedPages, partition: Partition) -> None:
         """Unpin the pages that are no longer shared. The operator's sequences then compute the new ones."""
