@@ -10,6 +10,8 @@ from tests.support.families import byte_tokenizer
 from tests.support.server import CHAT_MODEL, Server
 from tests.support.services import postgresql, valkey_server  # noqa: F401
 
+pytest.register_assert_rewrite("tests.system.upstreams.checks")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

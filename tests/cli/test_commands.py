@@ -75,6 +75,7 @@ def test_settings_are_set_kept_and_cleared(partywall):
         "120",
         "no",
         "-",
+        "86400",
     ]
 
 

@@ -1,6 +1,7 @@
 """A kept response is its owner's alone, in memory and in Valkey."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -137,6 +138,48 @@ async def test_a_tenant_at_its_allowance_loses_only_its_own_oldest(tenants):
     assert await tenants.has("b", quiet)
 
 
+async def test_one_that_can_be_read_can_be_continued(tenants):
+    for length in range(0, 1000, 100):  # so that the allowance ends at each part of a response
+        responses = [await tenants.create("a", metadata={"a": "a" * length}) for _ in range(9)]
+        oldest, *_ = [each["id"] for each in responses if await tenants.has("a", each)]
+        assert (await tenants.post("a", previous_response_id=oldest, store=False)).status_code == 200
+
+
+async def test_a_tenants_reads_leave_the_shelf_to_others(tenants):
+    busy, quiet = await tenants.create("a"), await tenants.create("b")
+    shelf, held, go_on = tenants.tenancy.shelf, [], asyncio.Event()
+    get = shelf.get
+
+    async def slow_for_a(tenant, name):
+        if tenant.name == "a":
+            held.append(name)
+            await go_on.wait()
+        return await get(tenant, name)
+
+    shelf.get = slow_for_a
+    reads = asyncio.gather(*(tenants.has("a", busy) for _ in range(10)))
+    for _ in range(10):
+        assert await tenants.has("b", quiet)
+    at_once = len(held)
+    go_on.set()
+    assert all(await reads)
+    assert at_once <= 2
+
+
+async def test_a_query_that_names_two_users_is_refused(tenants):
+    response = await tenants.create("users", user="ann")
+    assert await tenants.has("users", response, safety_identifier="ann")
+    url = f"{RESPONSES}/{response['id']}?user=bob&user=ann"
+    refused = await tenants.model.http.get(url, headers=tenants.keys["users"])
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "user")
+
+
+async def test_the_deepest_tool_that_is_accepted_is_read_back(tenants):
+    parameters = json.loads('{"a":' * 251 + "{}" + "}" * 251)
+    tools = [{"type": "function", "name": "f", "parameters": parameters}]
+    assert await tenants.has("a", await tenants.create("a", tools=tools, tool_choice="none"))
+
+
 async def test_a_response_expires_and_a_lowered_ttl_holds_for_it(tenants):
     await tenants.set("b", response_ttl=0.05)
     old, brief = await tenants.create("a"), await tenants.create("b")
@@ -183,7 +226,7 @@ async def test_valkey_and_the_store_hold_nothing_readable_and_a_changed_record_i
         everything = b"".join(
             [*client.scan_iter(), *records.values(), *(file.read_bytes() for file in folder.iterdir())]
         )
-        assert len(records) == 4
+        assert len(records) == 6
         assert not any(text.encode() in everything for text in (SECRET, "ann-smith", ann["id"]))
         assert all(0 < client.ttl(key) <= 86_400 for key in client.scan_iter())
 

@@ -60,7 +60,12 @@ async def test_with_structured_output_only_a_demand_for_reasoning_is_refused(tok
 
 @pytest.mark.parametrize(
     ("template", "is_folded"),
-    [("qwen3", False), ("qwen3_5_think", True), ("gemma3", True), ("gptoss", True), ("mistral", True)],
+    [
+        ("qwen3", False),
+        *((name, True) for name in ("qwen3_5_think", "gemma3", "gptoss", "mistral")),
+        ("deepseek_r1_distill", True),  # which shows only the last
+        ("mistral_medium_3_5", True),  # which refuses one after an assistant's turn
+    ],
 )
 async def test_no_system_message_is_lost_wherever_it_stands(tokenizer, template, is_folded):
     roles = ["system", "developer", "user", "system", "assistant", "system", "user", "system"]

@@ -50,3 +50,21 @@ async def test_a_model_that_fails_to_get_ready_is_never_listed(tokenizer):
         with pytest.raises(SetupError):
             await model.server.upkeep.add(broken.served_as("new", "plain"))
         assert (await names(model), broken.closed) == (["m"], True)
+
+
+async def test_a_model_knows_a_tenant_that_came_just_before_it_was_listed(tokenizer):
+    backend, looks = Scripted(tokenizer), []
+    async with scripted(tokenizer, "plain") as model:
+        upkeep, tenancy = model.server.upkeep, model.server.tenancy
+        set_prefixes = upkeep._set_prefixes
+
+        async def as_a_tenant_comes(served):
+            looks.append(served)
+            if len(looks) == 2:
+                tenancy.store.add_tenant("late")
+                await tenancy.directory.catch_up()
+            return await set_prefixes(served)
+
+        upkeep._set_prefixes = as_a_tenant_comes
+        await upkeep.add(backend.served_as("new", "plain"))
+        assert backend.tenants == ["acme", "late"]

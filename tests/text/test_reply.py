@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -111,6 +112,16 @@ def test_text_ends_before_the_first_stop_string_to_appear(tokenizer, data, stops
     starts = [settled.find(stop) for stop in stops if stop in settled]
     assert output.stopped == bool(starts)
     assert released == (text[: min(starts)] if starts else text)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<|im_start|>", "a"), ("<|im_", "a"), ("a<|im_start|>b", ""), ("start", "ab"), ("|", "ab")],
+)
+def test_a_stop_string_finds_a_control_token_from_its_start(tokenizer, stop, text):
+    output = OutputText(tokenizer.vocabulary, [stop])
+    ids = tokenizer.encode_raw("a<|im_start|>b").ids
+    assert "".join(output.push(token) for token in ids if not output.stopped) + output.finish() == text
 
 
 def is_unfinished(data):

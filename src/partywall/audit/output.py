@@ -49,7 +49,7 @@ def print_summary(report: Report, console: Console) -> None:
         where = " ".join(filter(None, (check.route, check.model)))
         text = Text.assemble((check.title, "bold"), (f"  {where}", "dim"), f"\n{finding.summary}")
         if finding.fix:
-            text.append(f"\nMend: {'as above.' if finding.fix in shown_fixes else finding.fix}", "cyan")
+            text.append(f"\nFix: {'as above.' if finding.fix in shown_fixes else finding.fix}", "cyan")
             shown_fixes.add(finding.fix)
         table.add_row(Text(finding.status, COLOURS.get(finding.status, "dim")), text)
     console.print(table)

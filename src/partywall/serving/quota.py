@@ -1,4 +1,4 @@
-"""What one tenant's open requests may take of this process: memory, and worker threads."""
+"""What one tenant's open requests may take of this process: memory, threads, and calls to the shelf."""
 
 import asyncio
 import threading
@@ -12,6 +12,7 @@ ResultT = TypeVar("ResultT")
 
 QUOTA_BYTES = 512 * 2**20
 QUOTA_THREADS = 2
+QUOTA_SHELF_CALLS = 2
 WORKER_THREADS = 8
 
 # Roughly the memory that each of these takes while its request is open, in all of its forms.
@@ -32,6 +33,7 @@ class Quota:
         self.limit = limit
         self.held = 0
         self.lock = threading.Lock()
+        self.shelf_calls = asyncio.Semaphore(QUOTA_SHELF_CALLS)  # whose connections all tenants share
         self._threads = asyncio.Semaphore(QUOTA_THREADS)
 
     async def in_thread(self, work: Callable[[], ResultT]) -> ResultT:

@@ -34,6 +34,10 @@ def template_settings(
     """A `structured` reply is held to a grammar from its first token, which leaves no room for reasoning."""
     options = dict(conversation.template_options)
     switches = _switches_among(options, template, fields)
+    for name in sorted(options.keys() - template.options):
+        message = f"This model's chat template has no option {name[:64]!r}."
+        fields.refuse("chat_template_kwargs", message, code=None)
+        del options[name]
     asked = conversation.reasoning
     if asked.mode in ("on", "auto") and conversation.ending == "continue":  # the answer has begun
         fields.ignore(fields.spelling("thinking"))

@@ -1,5 +1,7 @@
 """All that a protocol may ask for."""
 
+from functools import partial
+
 from partywall.serving.catalog import Catalog
 from partywall.serving.chat import Chat
 from partywall.serving.completions import Completions
@@ -20,4 +22,4 @@ class Serving:
         self.completions = Completions(catalog, gate)
         self.pooling = PoolingService(catalog, gate)
         self.tokenizing = Tokenizing(gate)
-        self.kept = KeptResponses(tenancy.shelf)
+        self.kept = partial(KeptResponses, tenancy.shelf)

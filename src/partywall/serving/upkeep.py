@@ -52,8 +52,9 @@ class Upkeep:
         """Tenants see it only once it is ready. It takes the place of any model of its name."""
         await model.backend.start()
         try:
-            # A tenant may come or be erased while a prefix is computed.
-            while await self._tell_tenants(model) | await self._set_prefixes(model):
+            await self._tell_tenants(model)
+            # A tenant may come or be erased during either wait, so the last look is one that didn't wait.
+            while await self._set_prefixes(model) | await self._tell_tenants(model):
                 pass
         except BaseException:
             await self._close(model)

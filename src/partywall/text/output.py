@@ -10,7 +10,7 @@ from partywall.text.vocabulary import Vocabulary
 class OutputText:
     """Releases text only once it is whole characters, and can't be the start of a stop string.
 
-    A control token is no part of the text, but a stop string finds it by its spelling.
+    A control token is no part of the text, but a stop string finds its spelling, from the start.
     """
 
     def __init__(self, vocabulary: Vocabulary, stop: Sequence[str] = (), *, new_text: bool = False) -> None:
@@ -20,6 +20,7 @@ class OutputText:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._shown: list[bool] = []  # for each character that is held
+        self._begins: list[bool] = []  # and whether a match may begin at it
         self.stop_string: str | None = None
 
     @property
@@ -47,18 +48,26 @@ class OutputText:
         seen = len(self._held)
         text = self._held = self._held + new
         self._shown += [shown] * len(new)
+        self._begins += [shown or place == 0 for place in range(len(new))]
 
         if may_stop:
             # A match must end in the new text: any before it fell under `min_tokens`.
-            starts = {stop: text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stop}
+            starts = {stop: self._find(stop, max(0, seen - len(stop) + 1)) for stop in self._stop}
             if found := [(start, len(stop), stop) for stop, start in starts.items() if start >= 0]:
                 start, _, self.stop_string = min(found)
                 return self._release(start)
         return self._release(min(start_of_partial_match(text, stop) for stop in self._stop))
 
+    def _find(self, stop: str, earliest: int) -> int:
+        start = self._held.find(stop, earliest)
+        while start >= 0 and not self._begins[start]:
+            start = self._held.find(stop, start + 1)
+        return start
+
     def _release(self, count: int) -> str:
         text = "".join(compress(self._held[:count], self._shown))
-        self._held, self._shown = self._held[count:], self._shown[count:]
+        self._held = self._held[count:]
+        del self._shown[:count], self._begins[:count]
         return text
 
 

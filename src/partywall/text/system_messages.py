@@ -16,22 +16,33 @@ class SystemSupport:
     """Where a template shows a system message that isn't the first message, as found by rendering some."""
 
     shows_second: bool  # straight after another
-    shows_late: bool  # after a user's
+    shows_after: frozenset[str]  # the roles of the turns that it may follow
 
     @classmethod
     def probe(cls, render: Callable[[Sequence[TemplateMessage]], str]) -> Self:
         """`render` gives "" if the template refuses the messages."""
-        twice, late = render([_FIRST, _PROBE, _USER]), render([_USER, _PROBE, _ASSISTANT, _USER])
-        return cls("probe_first" in twice and "probe_other" in twice, "probe_other" in late)
+
+        def shows(*messages: TemplateMessage) -> bool:
+            rendered = render([_FIRST, *messages])
+            return _FIRST["content"] in rendered and _PROBE["content"] in rendered
+
+        shown_after = {
+            "user": shows(_USER, _PROBE, _ASSISTANT, _USER) and shows(_USER, _PROBE),
+            "assistant": shows(_USER, _ASSISTANT, _PROBE, _USER),
+        }
+        shown_after["tool"] = shown_after["user"]
+        return cls(shows(_PROBE, _USER), frozenset(role for role, shown in shown_after.items() if shown))
 
     def adapt(self, messages: Sequence[TemplateMessage]) -> list[TemplateMessage]:
         """Opening system messages become one. A later one joins the user's turn, where it stands."""
         turns: list[list[TemplateMessage]] = []
-        opening, follows_moved = True, False
+        speaker: str | None = None  # of the last turn that wasn't the system's
+        follows_moved = False
         for message in messages:
             is_system = message["role"] in _ROLES
-            opening = opening and is_system
-            moved = is_system and not opening and not self.shows_late
+            speaker = speaker if is_system else message["role"]
+            opening = speaker is None
+            moved = is_system and not opening and speaker not in self.shows_after
             if moved:
                 message = {"role": "user", "content": message["content"]}
             if opening:

@@ -104,10 +104,6 @@ class ChatTemplate:
         may_think: bool = True,
     ) -> Tokens:
         """Messages and tools are in OpenAI's form. Without `may_think`, the answer is to come at once."""
-        if unknown := sorted((options or {}).keys() - self.options):
-            raise InvalidRequest(
-                f"This model's chat template has no option {unknown[0][:64]!r}.", param="chat_template_kwargs"
-            )
         self._tokenizer.check_size(_size([messages, tools, options]))  # before any of it is copied
         if not may_think and self.thinking_switch:
             options = {**(options or {}), self.thinking_switch: False}

@@ -162,3 +162,21 @@ async def test_what_cannot_be_repeated_in_the_response_is_refused_before_any_wor
     async with scripted(tokenizer, "plain") as model:
         response = await model.http.post(RESPONSES, json=ASK | {"tools": [FUNCTION | {"parameters": deep}]})
     assert refusal(response) == "tools nests too deeply."
+
+
+async def test_a_namespace_is_described_whichever_of_its_tools_are_allowed(tokenizer):
+    members = [FUNCTION, FUNCTION | {"name": "get_wind"}]
+    tools = [{"type": "namespace", "name": "sky", "description": "Above us.", "tools": members}]
+    wind = {"type": "function", "name": "get_wind", "namespace": "sky"}
+    async with scripted(tokenizer, "hermes") as model:
+        await respond(model, tools=tools, tool_choice={"type": "allowed_tools", "tools": [wind]})
+    assert "Above us." in model.prompt
+    assert "get_weather" not in model.prompt
+
+
+async def test_a_custom_tool_is_given_all_that_the_model_wrote_beside_its_input(tokenizer):
+    arguments = '{"input": "rm x", "dry_run": true}'
+    script = f'<tool_call>{{"name": "run", "arguments": {arguments}}}'
+    async with scripted(tokenizer, "hermes", script) as model:
+        (call,) = (await respond(model, tools=[{"type": "custom", "name": "run"}])).output
+    assert call.input == arguments

@@ -43,8 +43,11 @@ async def sizes(tokenizer, path, tokens, **fields):
     async with scripted(tokenizer, "thinks") as model:
         model.generate = generate
         response = await model.http.post(path, json=body | {"stream": True} | fields)
-    # The last of a response repeats all of it, as a reply that isn't streamed would.
-    return [len(data.encode()) for name, data in frames(response) if name != "response.completed"]
+    # The last of a response repeats all of it, and shows its length to the nearest 64 bytes.
+    return [
+        len(data.encode()) % 64 if name == "response.completed" else len(data.encode())
+        for name, data in frames(response)
+    ]
 
 
 @pytest.mark.parametrize("path", [*PATHS, COMPLETIONS])

@@ -114,11 +114,7 @@ async def test_bad_values_are_in_the_same_400(model):
         ),
         (MESSAGES, {"tools": [TIME]}, "a tool has a name and an input_schema"),
         (MESSAGES, {"tool_choice": "auto"}, "tool_choice: Input should be an object."),
-        (
-            CHAT,
-            {"structured_outputs": {"grammar": "a"}},
-            "The field structured_outputs.grammar is not supported.",
-        ),
+        (CHAT, {"structured_outputs": {"grammar": "a"}}, "grammar and structural_tag are not supported"),
     ],
 )
 async def test_another_protocols_form_is_explained(model, path, fields, words):
@@ -212,3 +208,29 @@ async def test_an_operator_may_have_more_fields_ignored_for_one_model(tokenizer)
 def test_a_field_that_narrows_a_scope_can_never_be_ignored(name):
     with pytest.raises(ValidationError, match="narrows a scope"):
         ModelConfig(source="m", ignore_fields=[name])
+
+
+async def test_each_unknown_template_option_is_in_the_same_400(model):
+    fields = {
+        "chat_template_kwargs": {"aa": 1, "bb": 2},
+        "stop": "a",
+        "response_format": {"type": "json_object"},
+    }
+    message = refusal(await model.http.post(CHAT, json=hello(CHAT) | fields))
+    assert all(words in message for words in ("'aa'", "'bb'", "stop can't"))
+
+
+@pytest.mark.parametrize(("path", "key", "value"), [(CHAT, "prefix", True), (MESSAGES, "tool_calls", [{}])])
+async def test_a_key_that_would_change_what_a_message_means_is_refused(model, path, key, value):
+    body = hello(path)
+    body["messages"] = [*body["messages"], {"role": "assistant", "content": "It is", key: value}]
+    assert f"messages[1].{key} is not supported" in refusal(await model.http.post(path, json=body))
+
+
+async def test_a_schemas_description_is_named(model):
+    described = {
+        "type": "json_schema",
+        "json_schema": {"description": "A place", "schema": {"type": "object"}},
+    }
+    response = await model.http.post(CHAT, json=hello(CHAT) | {"response_format": described})
+    assert ignored(response) == {"response_format.json_schema.description"}

@@ -87,6 +87,7 @@ def test_anthropic(stream):
 @both_ways
 async def test_the_openai_agents_sdk(stream):
     model, looked_up = f"openai/{CHAT}", []  # it takes what stands before a slash for a provider
+    agents.set_default_openai_client(openai.AsyncOpenAI())  # its own would outlive this test's event loop
 
     @agents.function_tool
     def look_up(city: Literal["Paris", "Oslo"]) -> str:

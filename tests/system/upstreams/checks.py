@@ -1,6 +1,6 @@
 """What must hold through the gateway, whichever real engine is behind it."""
 
-from dataclasses import replace
+from uuid import uuid4
 
 from tests.support.families import TIME
 from tests.support.protocols import CHAT, PATHS, answer_of, body_for
@@ -10,10 +10,11 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 def check_protocols(server):
     for task in ({"max_tokens": 12}, {"tools": [TIME], "choice": "get_time"}):
-        responses = [
-            server.post(path, body_for(path, QUESTION, **task) | {"temperature": 0}) for path in PATHS
+        # Each starts cold, since a hit can change an upstream's reply.
+        bodies = {path: body_for(path, QUESTION, **task) | {"cache_salt": str(uuid4())} for path in PATHS}
+        chat, *others = [
+            answer_of(server.post(path, body | {"temperature": 0})) for path, body in bodies.items()
         ]
-        chat, *others = [replace(answer_of(response), cached_tokens=0) for response in responses]
         assert others == [chat, chat]
         assert "Paris" in chat.text or chat.calls[0][0] == "get_time"
 

@@ -16,7 +16,6 @@ from partywall.http.protocols.common.choices import (
     ChoicesReply,
     ChoicesRequest,
     ChoicesUsage,
-    Json,
     head_of,
     streamed_reply,
     whole_reply,
@@ -24,6 +23,7 @@ from partywall.http.protocols.common.choices import (
 from partywall.http.protocols.common.generation import Alternatives
 from partywall.http.protocols.common.logprobs import PromptLogprobs, prompt_logprobs
 from partywall.http.transport.endpoint import Endpoint
+from partywall.http.transport.json_response import Json
 from partywall.http.transport.wire import Ids
 from partywall.serving.completions import Echo
 from partywall.serving.context import RequestContext
@@ -50,7 +50,6 @@ class CompletionRequest(ChoicesRequest):
 
 async def complete(serving: Serving, context: RequestContext, request: CompletionRequest) -> Response:
     """Continue raw text. The prompt is the caller's own template, so control tokens in it are real."""
-    context.fields.spellings = request.spellings
     echoed_logprobs = request.logprobs if request.echo else None
     settings = request.settings(
         max_tokens=request.output_limit,

@@ -64,7 +64,6 @@ class TokenizerQuery(Wire):
 
 async def tokenize(serving: Serving, context: RequestContext, request: TokenizeRequest) -> Response:
     """The tokens that the model would be given."""
-    context.fields.spellings = request.prompt_spellings
     model = serving.catalog.find(context.caller, request.model)
     source, pad = await context.offload(request.source), request.padding == "max_length"
     tokens = await serving.tokenizing.encode(context, model, source, request.cutting, pad=pad)

@@ -12,7 +12,7 @@ from partywall.core.errors import BodyTooLarge, ClientDisconnect, InvalidRequest
 BODY_SECONDS = 30
 
 _COMPRESSED = ("gzip", "x-gzip", "deflate")
-_PLAIN = ("", "identity", "utf-8", "utf8")  # some clients give their character set here
+_PLAIN = ("", "identity", "none", "utf-8", "utf8")  # some clients give their character set here
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _INFLATE_BYTES = 2**20
 

@@ -40,7 +40,7 @@ def typed_event(kind: str, generated: Sequence[str | list[Any]] = (), /, **membe
     return ServerEvent({"type": kind, **members}, kind, generated)
 
 
-def error_event(error: PartywallError) -> list[ServerEvent]:
+def _error_events(error: PartywallError) -> list[ServerEvent]:
     return [ServerEvent(error_body(error))]
 
 
@@ -56,7 +56,7 @@ class EventStream(Response):
         events: AsyncGenerator[list[ServerEvent], None],
         *,
         padded: bool,
-        on_failure: Callable[[PartywallError], list[ServerEvent]] = error_event,
+        on_failure: Callable[[PartywallError], list[ServerEvent]] = _error_events,
         ping: ServerEvent | None = None,
     ) -> None:
         self._events = events

@@ -5,6 +5,8 @@ from typing import Any
 import orjson
 from starlette.responses import Response
 
+Json = dict[str, Any]
+
 
 class JSONResponse(Response):
     media_type = "application/json"

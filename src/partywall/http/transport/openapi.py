@@ -11,8 +11,7 @@ from pydantic_core import core_schema
 
 from partywall.http.transport.endpoint import Endpoint
 from partywall.http.transport.errors import OPENAI_ERRORS, ErrorFormat
-
-Json = dict[str, Any]
+from partywall.http.transport.json_response import Json
 
 _FAILURES = {
     400: "The request can't be served as it is. The error names the fields.",

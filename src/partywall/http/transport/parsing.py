@@ -52,6 +52,7 @@ def validate(members: dict[str, Any], wire: type[WireT], context: RequestContext
             by_field.setdefault(problem["loc"][:1], []).append(problem)
         _report_the_rest({name: members[name] for name in members if (name,) not in by_field}, wire, context)
         raise all_in_one([_refusal(problems, members) for problems in by_field.values()]) from None
+    context.fields.spellings = request.spellings
     request.report(context)
     return request
 

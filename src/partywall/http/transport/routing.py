@@ -53,7 +53,7 @@ class Routes:
             route = next(iter(endpoints.values())).shown_path
             raise WrongMethod(f"The route {route} takes {allowed}.")
         if endpoint.method != "POST":
-            parameters = {**QueryParams(scope["query_string"]), **parameters}
+            parameters = _query(scope["query_string"]) | parameters
         if exchange.context and endpoint.request:
             try:
                 request = await self._read(exchange, exchange.context, endpoint, endpoint.request, parameters)
@@ -64,7 +64,7 @@ class Routes:
             response = await endpoint.handler(self._serving, exchange.context, parameters)
         await response(scope, receive, send)
 
-    def _match(self, path: str) -> tuple[Mapping[str, Endpoint], dict[str, str]]:
+    def _match(self, path: str) -> tuple[Mapping[str, Endpoint], dict[str, Any]]:
         tidy = _tidy(path)
         if tidy in self._by_path and tidy not in self._patterns:
             return self._by_path[tidy], {}
@@ -82,7 +82,7 @@ class Routes:
         context: RequestContext,
         endpoint: Endpoint,
         wire: type[Wire],
-        parameters: dict[str, str],
+        parameters: dict[str, Any],
     ) -> Wire:
         if endpoint.method != "POST":
             request = validate(parameters, wire, context)
@@ -105,6 +105,14 @@ class Routes:
             with suppress(Refusal):  # which the handler will meet again
                 return self._serving.catalog.find(context.caller, model, endpoint.tasks).config.ignore_fields
         return ()
+
+
+def _query(text: bytes) -> dict[str, Any]:
+    """A name with several values has them in a list, so that ?user=a&user=b is not taken for one user."""
+    values: dict[str, list[str]] = {}
+    for name, value in QueryParams(text).multi_items():
+        values.setdefault(name, []).append(value)
+    return {name: each if len(each) > 1 else each[0] for name, each in values.items()}
 
 
 def _tidy(path: str) -> str:

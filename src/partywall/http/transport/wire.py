@@ -48,6 +48,11 @@ class Wire(BaseModel):
             return fields
         return {name: value for name, value in fields.items() if value is not None}
 
+    @property
+    def spellings(self) -> Mapping[str, str]:
+        """Of a request: its own names for the fields that the chat API names otherwise."""
+        return {}
+
     def report(self, context: RequestContext, place: Place = ()) -> None:
         """Tell of all that isn't honoured, here and in the members."""
         if self.model_extra:

@@ -12,7 +12,6 @@ from partywall.serving.services import Serving
 
 async def complete_chat(serving: Serving, context: RequestContext, request: ChatRequest) -> Response:
     """Continue a conversation."""
-    context.fields.spellings = request.spellings
     conversation = await context.offload(request.conversation)
     settings = request.settings(
         max_tokens=request.output_limit,

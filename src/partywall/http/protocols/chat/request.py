@@ -1,6 +1,6 @@
 """Reads a chat request."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -43,9 +43,9 @@ class ChatToolCall(Wire):
 
 
 class ChatMessage(Wire):
-    inert = {"annotations": [[]], "images": [[]]}
+    inert = {"annotations": [[]], "images": [[]], "prefix": [False], "partial": [False]}
     echoed = True
-    never_hints = {"function_call", "audio", "images"}
+    never_hints = {"function_call", "audio", "images", "prefix", "partial"}  # the last two ask to continue it
 
     role: Speaker
     content: str | Parts[Annotated[TextPart | RefusalPart | MediaPart, ByType()]] | None = None
@@ -144,9 +144,9 @@ class PromptFields(Wire):
         return self
 
     @property
-    def prompt_spellings(self) -> dict[str, str]:
+    def spellings(self) -> Mapping[str, str]:
         effort = "reasoning_effort" if self.reasoning_effort else "reasoning.effort"
-        return {"reasoning_effort": effort, "thinking_budget": "thinking.budget_tokens"}
+        return {**super().spellings, "reasoning_effort": effort, "thinking_budget": "thinking.budget_tokens"}
 
     def around(self, messages: Sequence[ChatMessage]) -> Conversation:
         effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
@@ -182,10 +182,6 @@ class ChatRequest(PromptFields, ChoicesRequest):
         if self.output_limit == 0:
             raise ValueError("max_tokens must be at least 1")
         return self
-
-    @property
-    def spellings(self) -> dict[str, str]:
-        return super().spellings | self.prompt_spellings
 
     def conversation(self) -> Conversation:
         choice = self.tool_choice

@@ -8,13 +8,14 @@ from typing_extensions import TypedDict
 from partywall.core.conversation import GenerationSettings
 from partywall.core.jobs import Logprob
 from partywall.core.replies import CallArguments, CallStart, Reasoning, ReplyDelta, ReplyEnd, ReplyEvent, Text
-from partywall.http.protocols.common.choices import ChoiceChunk, ChoicesReply, ChoicesUsage, Json
+from partywall.http.protocols.common.choices import ChoiceChunk, ChoicesReply, ChoicesUsage
 from partywall.http.protocols.common.logprobs import (
     PromptLogprobs,
     TokenLogprob,
     prompt_logprobs,
     token_logprobs,
 )
+from partywall.http.transport.json_response import Json
 from partywall.serving.reply import WholeChoice
 from partywall.text.vocabulary import Vocabulary
 

@@ -1,7 +1,7 @@
 """What OpenAI's chat and completions APIs have in common: most fields, and a reply of choices."""
 
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -21,13 +21,11 @@ from partywall.core.jobs import Usage
 from partywall.core.replies import ReplyDelta, ReplyEvent
 from partywall.http.protocols.common.generation import Alternatives, GenerationRequest, Stop, Stops
 from partywall.http.transport.events import DONE, EventStream, ServerEvent
-from partywall.http.transport.json_response import JSONResponse
-from partywall.http.transport.wire import ByType, Label, Wire
+from partywall.http.transport.json_response import Json, JSONResponse
+from partywall.http.transport.wire import ByType, Label, Place, Wire, general_name
 from partywall.serving.context import RequestContext
 from partywall.serving.reply import Reply, WholeChoice
 from partywall.text.schemas import MAX_SCHEMA_BYTES, Schema
-
-Json = dict[str, Any]
 
 _QUICK_LOGPROBS = 256  # writing this many takes about as long as a hop to a thread
 
@@ -45,6 +43,11 @@ class NamedSchema(Wire):
     description: str = ""
     definition: Schema = Field(alias="schema")
     strict: Any = True  # a schema is always enforced
+
+    def report(self, context: RequestContext, place: Place = ()) -> None:
+        super().report(context, place)
+        if self.description:  # which the model isn't shown
+            context.fields.ignore(general_name((*place, "description")))
 
 
 class SchemaFormat(Wire):
@@ -74,11 +77,12 @@ class StructuredOutputs(Wire):
 
     @model_validator(mode="after")
     def _has_one(self) -> Self:
-        if (
-            sum(each is not None for each in (self.definition, self.json_object, self.regex, self.choice))
-            != 1
-        ):
-            raise ValueError("give exactly one of json, json_object, regex and choice")
+        forms = (self.definition, self.json_object, self.regex, self.choice)
+        if sum(form is not None for form in forms) != 1:
+            raise ValueError(
+                "give exactly one of json, json_object, regex and choice. "
+                "grammar and structural_tag are not supported"
+            )
         return self
 
     @property
@@ -120,7 +124,7 @@ class ChoicesRequest(GenerationRequest):
         return JsonOutput() if isinstance(self.response_format, ObjectFormat) else None
 
     @property
-    def spellings(self) -> dict[str, str]:
+    def spellings(self) -> Mapping[str, str]:
         spellings = {"response_format": "structured_outputs"} if self.structured_outputs else {}
         return spellings if self.prompt_logprobs is None else spellings | {"echo": "prompt_logprobs"}
 

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from partywall.http.protocols.messages.errors import MESSAGES_ERRORS, error_events
-from partywall.http.protocols.messages.request import SPELLINGS, CountTokensRequest, MessagesRequest
+from partywall.http.protocols.messages.request import CountTokensRequest, MessagesRequest
 from partywall.http.protocols.messages.writer import PING, AssistantMessage, MessagesEvent, MessageWriter
 from partywall.http.transport.endpoint import Endpoint
 from partywall.http.transport.events import EventStream, ServerEvent
@@ -22,7 +22,6 @@ class TokenCount(TypedDict):
 
 async def create_message(serving: Serving, context: RequestContext, request: MessagesRequest) -> Response:
     """Continue a conversation, in Anthropic's protocol."""
-    context.fields.spellings = SPELLINGS
     conversation = await context.offload(lambda: request.conversation(context.fields))
     settings = request.settings(max_tokens=request.max_tokens, stop=request.stop_sequences)
     # The protocol requires max_tokens, so clients make one up, and it has a stop reason for a full window.
@@ -43,7 +42,6 @@ async def create_message(serving: Serving, context: RequestContext, request: Mes
 
 async def count_tokens(serving: Serving, context: RequestContext, request: CountTokensRequest) -> Response:
     """How many tokens the prompt of these messages has."""
-    context.fields.spellings = SPELLINGS
     model = serving.catalog.generator(context.caller, request.model)
     conversation = await context.offload(lambda: request.conversation(context.fields))
     tokens = await serving.tokenizing.encode(context, model, conversation, request.cutting)

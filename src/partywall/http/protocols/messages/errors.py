@@ -30,14 +30,14 @@ class MessagesError(TypedDict):
     error: MessagesErrorDetail
 
 
-def error_body(error: PartywallError) -> MessagesError:
+def _error_body(error: PartywallError) -> MessagesError:
     message = _too_long(error) if isinstance(error, ContextLengthExceeded) else str(error)
     kind = _TYPES.get(status_of(error), "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def error_events(error: PartywallError) -> list[ServerEvent]:
-    return [ServerEvent(error_body(error), "error")]
+    return [ServerEvent(_error_body(error), "error")]
 
 
 def _too_long(error: ContextLengthExceeded) -> str:
@@ -47,4 +47,4 @@ def _too_long(error: ContextLengthExceeded) -> str:
     return f"prompt is too long: {error.tokens} tokens > {error.limit - error.output} maximum"
 
 
-MESSAGES_ERRORS = ErrorFormat(MessagesError, error_body, id_headers=("x-request-id", "request-id"))
+MESSAGES_ERRORS = ErrorFormat(MessagesError, _error_body, id_headers=("x-request-id", "request-id"))

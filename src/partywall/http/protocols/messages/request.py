@@ -1,7 +1,7 @@
 """Reads a Messages request."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
@@ -37,13 +37,6 @@ from partywall.http.transport.wire import ByType, Label, Place, Wire
 from partywall.serving.chat import MAX_MESSAGES, MAX_TOOLS
 from partywall.serving.context import RequestContext
 from partywall.text.schemas import Schema
-
-SPELLINGS = {
-    "stop": "stop_sequences",
-    "response_format": "output_config.format",
-    "reasoning_effort": "output_config.effort",
-    "thinking_budget": "thinking.budget_tokens",
-}
 
 _ANTHROPIC_TOOL_TYPE = r"^([a-z][a-z0-9_]{0,40}_[0-9]{8}|mcp_toolset|tool_search_tool_[a-z0-9]{1,10})$"
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -113,6 +106,7 @@ _ROLE_OF_BLOCK = {
 
 class Turn(Wire):
     echoed = True
+    never_hints = {"tool_calls", "tool_call_id"}  # of the chat API
 
     role: Literal["user", "assistant", "system"]
     content: str | Parts[Annotated[Block, ByType()]]
@@ -236,6 +230,15 @@ class CountTokensRequest(ModelRequest):
         if len({self.user, self.metadata.user_id} - {None}) > 1:
             raise ValueError("metadata.user_id and user differ; send one of them")
         return self
+
+    @property
+    def spellings(self) -> Mapping[str, str]:
+        return {
+            "stop": "stop_sequences",
+            "response_format": "output_config.format",
+            "reasoning_effort": "output_config.effort",
+            "thinking_budget": "thinking.budget_tokens",
+        }
 
     @property
     def narrowing(self) -> Narrowing:

@@ -7,9 +7,8 @@ from typing_extensions import TypedDict
 
 from partywall.core.replies import CallArguments, CallStart, Reasoning, ReplyEnd, ReplyEvent, ReplyPart, Text
 from partywall.http.transport.events import ServerEvent, typed_event
+from partywall.http.transport.json_response import Json
 from partywall.serving.reply import Reply
-
-Json = dict[str, Any]
 
 PING = typed_event("ping")
 SIGNATURE = "unsigned"  # clients send back only the thinking that has one

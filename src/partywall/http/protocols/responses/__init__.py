@@ -6,8 +6,8 @@ from starlette.responses import Response
 
 from partywall.core.conversation import Message
 from partywall.core.scope import Narrowing
-from partywall.http.protocols.responses.items import ItemReference, as_messages, resolved, response_id_of
-from partywall.http.protocols.responses.request import SPELLINGS, InputTokensRequest, ResponseRequest
+from partywall.http.protocols.responses.items import ItemReference, as_messages
+from partywall.http.protocols.responses.request import InputTokensRequest, ResponseRequest
 from partywall.http.protocols.responses.shapes import (
     DeletedResponse,
     InputTokenCount,
@@ -20,7 +20,7 @@ from partywall.http.transport.events import EventStream, ServerEvent
 from partywall.http.transport.json_response import JSONResponse
 from partywall.http.transport.wire import Label, Wire
 from partywall.serving.context import RequestContext
-from partywall.serving.reply import as_message
+from partywall.serving.kept import KeptResponses
 from partywall.serving.services import Serving
 
 
@@ -39,13 +39,11 @@ class ResponseQuery(Wire):
 
 async def create_response(serving: Serving, context: RequestContext, request: ResponseRequest) -> Response:
     """Continue a conversation, and keep the response unless `store` is false."""
-    context.fields.spellings = SPELLINGS
-    history = await _history(serving, context, request)
-    conversation = request.conversation(history)
+    kept = serving.kept(context, request.narrowing)
+    history = await _history(kept, context, request)
+    conversation = await context.offload(lambda: request.conversation(history))
     repeated = await context.offload(request.repeated)
-    store = request.store and serving.kept.can_keep(context, request.narrowing)
-    if request.store and not store:
-        context.fields.ignore("store")
+    store = request.store and kept.agree_to_keep()
     settings = request.settings(max_tokens=request.max_output_tokens, logprobs=request.logprobs)
     reply = await serving.chat.reply(context, conversation, settings)
     writer = ResponseWriter(context.id, request, reply, repeated, store=store)
@@ -55,13 +53,7 @@ async def create_response(serving: Serving, context: RequestContext, request: Re
         async for event in reply:
             yield writer.write(event)
         # Before the last event, on which a client may at once refer to it.
-        whole = [*history, as_message(writer.parts)]
-        if store and not await serving.kept.keep(
-            context, request.narrowing, writer.id, response=writer.response(), history=whole
-        ):
-            writer.store = False
-            context.fields.ignore("store")
-        yield writer.finish()
+        yield writer.finish(was_kept=store and await kept.keep(writer.finished(), history))
 
     if request.stream:
         return EventStream(events(), padded=request.padded, on_failure=writer.fail)
@@ -74,34 +66,35 @@ async def count_input_tokens(
     serving: Serving, context: RequestContext, request: InputTokensRequest
 ) -> Response:
     """How many tokens the prompt of this request has."""
-    context.fields.spellings = SPELLINGS
     model = serving.catalog.generator(context.caller, request.model)
-    conversation = request.conversation(await _history(serving, context, request))
+    history = await _history(serving.kept(context, request.narrowing), context, request)
+    conversation = await context.offload(lambda: request.conversation(history))
     tokens = await serving.tokenizing.encode(context, model, conversation, request.cutting)
     return JSONResponse({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
 
 async def show_response(serving: Serving, context: RequestContext, query: ResponseQuery) -> Response:
     """A kept response. Where a tenant's users are isolated, name its user."""
-    return JSONResponse(await serving.kept.response(context, query.narrowing, query.id))
+    body = await serving.kept(context, query.narrowing).body(query.id)
+    return Response(body, media_type=JSONResponse.media_type)
 
 
 async def delete_response(serving: Serving, context: RequestContext, query: ResponseQuery) -> Response:
     """Destroy a kept response."""
-    await serving.kept.delete(context, query.narrowing, query.id)
+    await serving.kept(context, query.narrowing).delete(query.id)
     return JSONResponse({"id": query.id, "object": "response", "deleted": True})
 
 
-async def _history(serving: Serving, context: RequestContext, request: InputTokensRequest) -> list[Message]:
+async def _history(
+    kept: KeptResponses, context: RequestContext, request: InputTokensRequest
+) -> list[Message]:
     """All the messages but the instructions, which are not handed on."""
-    earlier = []
-    if request.previous_response_id is not None:
-        earlier = await serving.kept.history(context, request.narrowing, request.previous_response_id)
-    if isinstance(items := request.input, str):
+    previous, items = request.previous_response_id, request.input
+    earlier = [] if previous is None else await kept.history(previous)
+    if isinstance(items, str):
         return [*earlier, Message("user", items)]
-    referred = dict.fromkeys(response_id_of(item.id) for item in items if isinstance(item, ItemReference))
-    responses = [await serving.kept.response(context, request.narrowing, each) for each in referred]
-    return earlier + await context.offload(lambda: as_messages(resolved(items, responses, context.memory)))
+    referred = await kept.items([item.reference() for item in items if isinstance(item, ItemReference)])
+    return earlier + await context.offload(lambda: as_messages(items, referred))
 
 
 ENDPOINTS = [

@@ -1,10 +1,7 @@
 """The items of a request's input, and the messages that they come to."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
-
-import orjson
-from pydantic import TypeAdapter
 
 from partywall.core.conversation import Message, ToolCall
 from partywall.http.protocols.common.content import (
@@ -17,8 +14,7 @@ from partywall.http.protocols.common.content import (
 )
 from partywall.http.protocols.responses.tools import CUSTOM_INPUT, full_name
 from partywall.http.transport.wire import ByType, Label, Wire
-from partywall.serving.kept import no_such_response
-from partywall.serving.quota import BODY_BYTE_BYTES, Reservation
+from partywall.serving.kept import Reference
 
 Content = str | Parts[Annotated[TextPart | RefusalPart | MediaPart, ByType()]]
 
@@ -87,6 +83,10 @@ class ItemReference(Wire):
     type: Literal["item_reference"] = "item_reference"
     id: str
 
+    def reference(self) -> Reference:
+        request_id = self.id.partition("_")[2].rpartition("_")[0]
+        return Reference(response_id(request_id), self.id)
+
 
 WholeItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
 
@@ -97,7 +97,9 @@ def _untyped(item: dict[str, Any]) -> str:
 
 InputItem = Annotated[WholeItem | ItemReference, ByType(_untyped)]
 
-_WHOLE_ITEM: TypeAdapter[WholeItem] = TypeAdapter(Annotated[WholeItem, ByType()])
+
+def response_id(request_id: str) -> str:
+    return f"resp_{request_id}"
 
 
 def item_id(prefix: str, request_id: str, index: int) -> str:
@@ -105,30 +107,11 @@ def item_id(prefix: str, request_id: str, index: int) -> str:
     return f"{prefix}_{request_id}_{index}"
 
 
-def response_id_of(item: str) -> str:
-    return "resp_" + item.partition("_")[2].rpartition("_")[0]
-
-
-def resolved(
-    items: Iterable[WholeItem | ItemReference], responses: Sequence[dict[str, Any]], memory: Reservation
-) -> Iterator[WholeItem]:
-    """The items, with each reference replaced by its item among the output of `responses`."""
-    kept = {item["id"]: item for response in responses for item in response["output"]}
-    for item in items:
-        if not isinstance(item, ItemReference):
-            yield item
-        elif item.id in kept:
-            memory.add(len(orjson.dumps(kept[item.id])) * BODY_BYTE_BYTES)  # one item may be named often
-            yield _WHOLE_ITEM.validate_python(kept[item.id])
-        else:
-            raise no_such_response()
-
-
-def as_messages(items: Iterable[WholeItem]) -> list[Message]:
+def as_messages(items: Iterable[WholeItem | ItemReference], kept: Mapping[str, Message]) -> list[Message]:
     """An assistant's reasoning, text and calls are items of their own here, and one message in a prompt."""
     turns: list[list[Message]] = []
     for item in items:
-        piece = item.message()
+        piece = kept[item.id] if isinstance(item, ItemReference) else item.message()
         if isinstance(item, ReasoningItem) and not piece.reasoning:
             continue
         if turns and _continues(turns[-1][-1], piece):

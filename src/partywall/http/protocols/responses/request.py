@@ -1,6 +1,7 @@
 """Reads a Responses request."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -12,7 +13,6 @@ from partywall.core.conversation import (
     Message,
     NamedTool,
     ReasoningSettings,
-    Tool,
     ToolChoice,
 )
 from partywall.core.errors import InvalidRequest
@@ -27,6 +27,7 @@ from partywall.http.protocols.responses.tools import (
     ChosenHostedTool,
     ChosenResponseTool,
     HostedTool,
+    OfferedTool,
     ResponseTool,
     full_name,
     offered_tools,
@@ -34,13 +35,6 @@ from partywall.http.protocols.responses.tools import (
 from partywall.http.transport.wire import ByType, Label, Place, Wire
 from partywall.serving.chat import MAX_MESSAGES, MAX_TOOLS
 from partywall.serving.context import RequestContext
-
-SPELLINGS = {
-    "messages": "input",
-    "response_format": "text.format",
-    "reasoning_effort": "reasoning.effort",
-    "logprobs": "top_logprobs",
-}
 
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -94,40 +88,53 @@ class InputTokensRequest(ModelRequest):
     chat_template_kwargs: TemplateOptions = {}
 
     @property
+    def spellings(self) -> Mapping[str, str]:
+        return {
+            "messages": "input",
+            "response_format": "text.format",
+            "reasoning_effort": "reasoning.effort",
+            "logprobs": "top_logprobs",
+        }
+
+    @property
     def cutting(self) -> Truncation:
         keep = self.truncate_prompt_tokens
         return Truncation(-1 if keep is None and self.truncation == "auto" else keep, self.truncation_side)
 
     def conversation(self, history: Sequence[Message]) -> Conversation:
-        tools, choice = self._tools_and_choice()
         text_format = self.text.format
         schema = text_format.definition if isinstance(text_format, FlatSchemaFormat) else None
         return Conversation(
             messages=[Message("system", self.instructions), *history] if self.instructions else history,
-            tools=tools,
-            tool_choice=choice,
+            tools=[each.tool for each in self.offered],
+            tool_choice=self._choice(),
             parallel_tool_calls=self.parallel_tool_calls,
             output_format=None if text_format.type == "text" else JsonOutput(schema),
             reasoning=ReasoningSettings(effort=self.reasoning.effort),
             template_options=self.chat_template_kwargs,
         )
 
-    def _tools_and_choice(self) -> tuple[list[Tool], ToolChoice]:
-        tools, choice = [each.tool for each in offered_tools(self.tools)], self.tool_choice
-        match choice:
+    @cached_property
+    def offered(self) -> list[OfferedTool]:
+        """The tools that the model is shown."""
+        if not isinstance(self.tool_choice, AllowedTools):
+            return list(offered_tools(self.tools, allowed=None))
+        chosen = [each for each in self.tool_choice.tools if isinstance(each, ChosenResponseTool)]
+        allowed = {full_name(each.namespace, each.name) for each in chosen}
+        offered = list(offered_tools(self.tools, allowed))
+        if allowed != {each.tool.name for each in offered}:
+            raise InvalidRequest("tool_choice allows a tool that is not in tools.", param="tool_choice")
+        return offered
+
+    def _choice(self) -> ToolChoice:
+        match choice := self.tool_choice:
             case ChosenResponseTool():
-                return tools, NamedTool(full_name(choice.namespace, choice.name))
+                return NamedTool(full_name(choice.namespace, choice.name))
             case AllowedTools():
-                chosen = [each for each in choice.tools if isinstance(each, ChosenResponseTool)]
-                allowed = {full_name(each.namespace, each.name) for each in chosen}
-                if not allowed <= {tool.name for tool in tools}:
-                    raise InvalidRequest(
-                        "tool_choice allows a tool that is not in tools.", param="tool_choice"
-                    )
-                return [tool for tool in tools if tool.name in allowed], choice.mode
+                return choice.mode
             case ChosenHostedTool():  # which has been refused
-                return tools, "none"
-        return tools, choice
+                return "none"
+        return choice
 
 
 class ResponseRequest(InputTokensRequest, GenerationRequest):

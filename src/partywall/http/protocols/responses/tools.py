@@ -1,6 +1,6 @@
 """The tools of a Responses request. To the model, each is a function with one name."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
@@ -117,12 +117,18 @@ def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def offered_tools(tools: Iterable[ResponseTool]) -> Iterator[OfferedTool]:
+def offered_tools(tools: Iterable[ResponseTool], allowed: Set[str] | None) -> Iterator[OfferedTool]:
+    """`allowed` has full names, and None allows all."""
+
+    def is_allowed(namespace: str | None, name: str) -> bool:
+        return allowed is None or full_name(namespace, name) in allowed
+
     for each in tools:
-        if isinstance(each, FunctionTool | CustomTool):
+        if isinstance(each, FunctionTool | CustomTool) and is_allowed(None, each.name):
             yield OfferedTool(each.tool(each.name), each.name, None, each.type == "custom")
         elif isinstance(each, NamespaceTool):
-            for index, member in enumerate(each.tools):
+            members = [member for member in each.tools if is_allowed(each.name, member.name)]
+            for index, member in enumerate(members):
                 tool = member.tool(full_name(each.name, member.name))
                 if each.description and not index:  # said once, at its first tool
                     tool = replace(tool, description=f"{each.name}: {each.description}\n{tool.description}")

@@ -10,14 +10,14 @@ import orjson
 from partywall.core.errors import PartywallError
 from partywall.core.replies import CallArguments, CallStart, Reasoning, ReplyEnd, ReplyEvent, ReplyPart, Text
 from partywall.http.protocols.common.logprobs import TokenLogprob, token_logprobs
-from partywall.http.protocols.responses.items import item_id
+from partywall.http.protocols.responses.items import item_id, response_id
 from partywall.http.protocols.responses.request import ResponseRequest
-from partywall.http.protocols.responses.tools import CUSTOM_INPUT, offered_tools
+from partywall.http.protocols.responses.tools import CUSTOM_INPUT
 from partywall.http.transport.errors import error_body
 from partywall.http.transport.events import ServerEvent, typed_event
+from partywall.http.transport.json_response import Json
+from partywall.serving.kept import FinishedResponse
 from partywall.serving.reply import Reply
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,15 +67,15 @@ class ResponseWriter:
     def __init__(
         self, request_id: str, request: ResponseRequest, reply: Reply, repeated: Json, *, store: bool
     ) -> None:
-        self.id = f"resp_{request_id}"
-        self.store = store
-        self.parts: list[ReplyPart] = []
+        self.id = response_id(request_id)
+        self._store = store
+        self._parts: dict[str, list[ReplyPart]] = {}  # of each item, by its id
         self._request_id = request_id
         self._reply = reply
         self._repeated = repeated
         self._alternatives = request.top_logprobs
         self._reasoning_kind = _SUMMARY if request.reasoning.summary else _REASONING
-        self._tools = {offered.tool.name: offered for offered in offered_tools(request.tools)}
+        self._tools = {offered.tool.name: offered for offered in request.offered}
         self._created_at = int(time.time())
         self._outcome: Json = {"status": "in_progress"}
         self._output: list[Json] = []
@@ -98,17 +98,20 @@ class ResponseWriter:
                 self._add(part)
         return self._take_events()
 
-    def finish(self) -> list[ServerEvent]:
-        self._emit(f"response.{self._outcome['status']}", response=self.response())
+    def finished(self) -> FinishedResponse:
+        return FinishedResponse(self.id, self.response(), self._parts)
+
+    def finish(self, *, was_kept: bool) -> list[ServerEvent]:
+        self._store = was_kept
+        self._emit(f"response.{self._outcome['status']}", self._output, response=self.response())
         return self._take_events()
 
     def fail(self, error: PartywallError) -> list[ServerEvent]:
         """Some clients raise only on an error event, and others only on a response that failed."""
         detail = error_body(error)["error"]
         self._emit("error", error=detail, code=error.code, message=str(error), param=error.param)
-        self.store = False
         self._outcome = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        return self.finish()
+        return self.finish(was_kept=False)
 
     def response(self) -> Json:
         """As it stands."""
@@ -118,14 +121,13 @@ class ResponseWriter:
             "created_at": self._created_at,
             "model": self._reply.model,
             "output": [*self._output],
-            "store": self.store,
+            "store": self._store,
             **dict.fromkeys(["completed_at", "incomplete_details", "error", "usage"]),
             **self._outcome,
             **self._repeated,
         }
 
     def _add(self, part: ReplyPart) -> None:
-        self.parts.append(part)
         match part:
             case Text(text):
                 self._add_text(self._opened(_MESSAGE), text)
@@ -137,6 +139,8 @@ class ResponseWriter:
                 self._open_item(_CUSTOM_CALL if tool.is_custom else _FUNCTION_CALL, call_id=part.id, **names)
             case CallArguments(text) if self._open:
                 self._add_text(self._open, text)
+        if self._open:
+            self._parts[self._open.head["id"]].append(part)
 
     def _opened(self, kind: _Kind) -> _OpenItem:
         if self._open and self._open.kind is kind:
@@ -150,6 +154,7 @@ class ResponseWriter:
         index = len(self._output)
         head = {"id": item_id(kind.id_prefix, self._request_id, index), "type": kind.item_type, **members}
         item = self._open = _OpenItem(kind, head, {"item_id": head["id"], "output_index": index})
+        self._parts[head["id"]] = []
         empty: Json = {"status": "in_progress", kind.member: [] if kind.part_type else ""}
         self._emit("response.output_item.added", output_index=index, item=head | empty)
         if kind.part_type:
@@ -214,7 +219,8 @@ class ResponseWriter:
 def _custom_input(arguments: str) -> str:
     """What the model wrote, if that isn't the one string that it was asked for."""
     try:
-        text = orjson.loads(arguments)[CUSTOM_INPUT]
-    except (orjson.JSONDecodeError, KeyError, TypeError):
+        members = orjson.loads(arguments)
+    except orjson.JSONDecodeError:
         return arguments
+    text = members.get(CUSTOM_INPUT) if isinstance(members, dict) and len(members) == 1 else None
     return text if isinstance(text, str) else arguments
