@@ -7,7 +7,7 @@ serve: .venv/installed
 	$(BIN)/partywall serve --config examples/partywall.yaml $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-tests
 	$(BIN)/ruff check .
