@@ -163,13 +163,14 @@ class StandIn:
         cached = self._look_up(body, prompt)
         if "slow misses" in self.faults and not cached:
             await asyncio.sleep(0.02)
+        go_on = self.go_on  # which a test may replace as soon as it has the first token
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         self.active += 1
         try:
             for count, event in enumerate(self._events(body, prompt, cached)):
                 if count == self.hold_after and self._max_tokens(body) > 1:
-                    await self.go_on.wait()
+                    await go_on.wait()
                 await response.write(f"data: {json.dumps(event)}\r\n\r\n: ping\n\n".encode())
         finally:
             self.active -= 1
