@@ -111,7 +111,7 @@ async def test_a_frozen_replica_hangs_no_request(pair, gateway):
 
 
 async def test_a_host_that_vanishes_hangs_no_request(engine, gateway, monkeypatch):
-    monkeypatch.setattr("partywall.upstream.link.CONNECT_TIMEOUT", 0.5)  # as by default, below health_timeout
+    monkeypatch.setattr("partywall.link.CONNECT_TIMEOUT", 0.5)  # as by default, below health_timeout
     pair = [await engine("llama.cpp"), await engine("llama.cpp")]
     backend = await gateway(*pair, health_timeout=2)
     home, _ = await home_first(backend, pair)

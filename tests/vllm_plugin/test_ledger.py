@@ -3,8 +3,7 @@ import pytest
 from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.salt import Salter
-from partywall.core.scope import TenantPolicy
-from partywall.upstream.probe import PROBE_TENANT, probe_scope
+from partywall.core.scope import PROBE_TENANT, TenantPolicy, probe_scope
 from partywall.vllm_plugin.settings import Settings
 from tests.vllm_plugin.engine import PAGE, StandIn
 from tests.vllm_plugin.scenarios import COMMON, POOL, PREFIXES, SCENARIOS, SETTINGS, flood, salt, text

@@ -14,6 +14,7 @@ from partywall.core.truncation import check_length
 MAX_CHOICES = 128
 MAX_INPUTS = 2048  # or pairs
 MAX_TOKEN_VECTORS = 32768
+DEFAULT_MAX_QUEUE = 4096  # of a model that another server runs
 
 JobT = TypeVar("JobT", bound=Job)
 

@@ -3,6 +3,7 @@
 import hmac
 import secrets
 from dataclasses import InitVar, dataclass, field
+from hashlib import sha256
 
 DEFAULT_CACHE_TTL = 600.0
 
@@ -18,6 +19,11 @@ class TenantPolicy:
     cache_tokens: int | None = None  # None: an equal share; 0: no private reuse
     cache_ttl: float = DEFAULT_CACHE_TTL
     isolate_users: bool = False
+
+
+# The plug-in gives all gateways' checks this one allowance. No tenant's name has brackets.
+PROBE_TENANT = TenantPolicy("(verification)", cache_tokens=2048, cache_ttl=60)
+_PROBE_SECRET = sha256(b"partywall verification").digest()  # public: a random salt hides each scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +62,12 @@ def derive_scope(
     nonce = secrets.token_hex(16) if single_use else None
     fields = ["scope", model, str(epoch), narrowing.cache_salt, narrowing.prompt_cache_key, *users, nonce]
     return Scope(tenant, _mac(secret, fields), _mac(secret, ["tenant"]), single_use, _DERIVED)
+
+
+def probe_scope(tenant: TenantPolicy = PROBE_TENANT) -> Scope:
+    """A new one for verification, which no tenant can have."""
+    narrowing = Narrowing(cache_salt=secrets.token_hex(16))
+    return derive_scope(tenant, _PROBE_SECRET, epoch=0, model="", narrowing=narrowing)
 
 
 def _mac(secret: bytes, fields: list[str | None]) -> bytes:

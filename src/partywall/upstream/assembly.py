@@ -1,19 +1,18 @@
 """Puts together the backend of a model that has an `upstream`."""
 
-import os
 from collections.abc import Callable
 
 from partywall.config.models import ModelConfig
 from partywall.config.upstream import UpstreamConfig
-from partywall.core.admission import Capacity
+from partywall.core.admission import DEFAULT_MAX_QUEUE, Capacity
 from partywall.core.errors import SetupError
+from partywall.link import Link, bearer, read_api_key
 from partywall.tenancy.leases import Leases
 from partywall.tenancy.store import Store
 from partywall.text.tokenizer import Tokenizer
 from partywall.upstream.backend import UpstreamGenerator, UpstreamPooler
 from partywall.upstream.dialect import Dialect
 from partywall.upstream.driver import Driver
-from partywall.upstream.link import Link
 from partywall.upstream.llamacpp import LlamaCpp
 from partywall.upstream.probe import Prober, UpstreamTask
 from partywall.upstream.replica import Replica
@@ -24,7 +23,7 @@ from partywall.upstream.supervisor import Fleet
 from partywall.upstream.verification import Verifier
 from partywall.upstream.vllm import Vllm
 
-DEFAULT_MAX_QUEUE = 4096
+KEEP_ALIVE = 3.0  # the engines close a connection that has been idle for 5 s
 
 
 def open_upstream(
@@ -46,13 +45,10 @@ def open_upstream(
             f"{config.name}: {upstream.kind} doesn't give this kind of model's own scores; "
             "remove `upstream` to run it on the embedded engine"
         )
-    api_key = _api_key(upstream)
+    headers = bearer(read_api_key(upstream.api_key_env))
+    keep_alive = KEEP_ALIVE if dialect.keeps_alive else 0
     replicas = [
-        Replica(
-            url,
-            Link(url, api_key, upstream.read_timeout, keep_alive=dialect.keeps_alive),
-            upstream.concurrency,
-        )
+        Replica(url, Link(url, headers, upstream.read_timeout, keep_alive=keep_alive), upstream.concurrency)
         for url in upstream.urls
     ]
     router = Router(replicas, upstream.spill_over)
@@ -82,13 +78,3 @@ def _dialect(upstream: UpstreamConfig, tokenizer: Tokenizer) -> Dialect:
             return Sglang()
         case "llama.cpp":
             return LlamaCpp()
-
-
-def _api_key(upstream: UpstreamConfig) -> str | None:
-    if upstream.api_key_env is None:
-        return None
-    key = os.environ.get(upstream.api_key_env, "").strip()
-    # The value isn't quoted: it may be a key that was put there by mistake.
-    if not key or not (key.isascii() and key.isprintable()):
-        raise SetupError("api_key_env must name an environment variable that holds the upstream's key")
-    return key

@@ -18,13 +18,12 @@ from partywall.core.fields import all_in_one
 from partywall.core.jobs import Ending, Event, Generation, Pooling, Usage
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.salt import Salter
-from partywall.core.scope import Scope, TenantPolicy
+from partywall.core.scope import PROBE_TENANT, Scope, TenantPolicy
 from partywall.core.tokens import Tokens
+from partywall.link import Failure, Final
 from partywall.upstream.constraints import unaccepted
 from partywall.upstream.dialect import unsupported
 from partywall.upstream.driver import Driver
-from partywall.upstream.link import Failure, Final
-from partywall.upstream.probe import PROBE_TENANT
 from partywall.upstream.replica import Replica, Seat
 from partywall.upstream.supervisor import Fleet, Supervisor
 

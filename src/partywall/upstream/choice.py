@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from partywall.core.jobs import Delta, Ending, Logprob, Usage
+from partywall.link import Failure
 from partywall.text.output import OutputText
 from partywall.text.vocabulary import Vocabulary
 from partywall.upstream.constraints import is_satisfied
 from partywall.upstream.dialect import ChoiceRequest, Step
-from partywall.upstream.link import Failure
 
 MAX_OVERRUN = 4  # tokens to let pass after the choice has ended, while its last counts may still come
 

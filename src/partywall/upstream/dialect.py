@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Generation, Logprob, Pooling, TokenPrompt
 from partywall.core.tokens import Tokens
-from partywall.upstream.link import Link, Rejected
+from partywall.link import Link, Rejected
 
 
 @dataclass(frozen=True, slots=True)

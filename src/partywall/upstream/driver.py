@@ -10,10 +10,10 @@ from partywall.core.jobs import Delta, Generation, Pooling
 from partywall.core.salt import Salter
 from partywall.core.scope import Scope
 from partywall.core.tokens import Tokens
+from partywall.link import Failure, Final, Rejected
 from partywall.text.tokenizer import Tokenizer
 from partywall.upstream.choice import ChoiceReader
 from partywall.upstream.dialect import ChoiceRequest, Dialect, Placement
-from partywall.upstream.link import Failure, Final, Rejected
 from partywall.upstream.replica import Seat
 
 

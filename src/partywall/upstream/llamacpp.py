@@ -8,9 +8,9 @@ import orjson
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Constraint, Generation, Logprob, Pooling
 from partywall.core.tokens import Tokens
+from partywall.link import EngineReply, Failure, Final, Link, Rejected, parse
 from partywall.upstream.constraints import skipped_keywords
 from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
-from partywall.upstream.link import EngineReply, Failure, Final, Link, Rejected, parse
 
 RANDOM_SEED = 2**32 - 1
 _FINISHES = {"eos": "stop", "limit": "length"}

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from partywall.core.prefixes import SharedPrefix
-from partywall.core.scope import TenantPolicy
+from partywall.core.scope import TenantPolicy, probe_scope
+from partywall.link import EngineReply, parse
 from partywall.upstream.dialect import Facts
-from partywall.upstream.link import EngineReply, parse
-from partywall.upstream.probe import Prober, probe_scope
+from partywall.upstream.probe import Prober
 from partywall.upstream.replica import PluginStatus, Replica
 
 SALT_FORM = "pw1"

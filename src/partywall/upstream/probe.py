@@ -4,12 +4,11 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from hashlib import sha256
 from typing import Literal
 
 from partywall.audit.sharing import Reading, Send
 from partywall.core.jobs import Generation, Pooling, Sampling, TokenPrompt
-from partywall.core.scope import Narrowing, Scope, TenantPolicy, derive_scope
+from partywall.core.scope import Scope, probe_scope
 from partywall.core.tokens import Tokens
 from partywall.upstream.dialect import Facts
 from partywall.upstream.driver import Driver
@@ -18,17 +17,8 @@ from partywall.upstream.routing import Router
 
 UpstreamTask = Literal["generate", "embed", "classify"]
 
-# The plug-in gives all gateways' checks this one allowance. No tenant's name has brackets.
-PROBE_TENANT = TenantPolicy("(verification)", cache_tokens=2048, cache_ttl=60)
-_PROBE_SECRET = sha256(b"partywall verification").digest()  # public: a random salt hides each scope
-
 CANARY_LENGTH = 300  # tokens: enough to show in the time, and to fill a KV connector's usual chunk of 256
 SLOT_CANARY_LENGTH = 12  # llama.cpp reuses and counts single tokens
-
-
-def probe_scope(tenant: TenantPolicy = PROBE_TENANT) -> Scope:
-    narrowing = Narrowing(cache_salt=secrets.token_hex(16))
-    return derive_scope(tenant, _PROBE_SECRET, epoch=0, model="", narrowing=narrowing)
 
 
 class Prober:

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from partywall.core.scope import Scope
+from partywall.link import EngineReply, Link
 from partywall.upstream.dialect import Facts
-from partywall.upstream.link import EngineReply, Link
 from partywall.upstream.slots import Slot, Slots
 
 State = Literal["down", "verifying", "serving", "unverified", "leaking"]

@@ -8,9 +8,9 @@ from pydantic import RootModel
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Constraint, Generation, Logprob, Pooling, Sampling
 from partywall.core.tokens import Tokens
+from partywall.link import EngineReply, Failure, Link, Rejected, parse
 from partywall.upstream.constraints import pattern_of, skipped_keywords
 from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
-from partywall.upstream.link import EngineReply, Failure, Link, Rejected, parse
 
 _Entry = tuple[float | None, int, str | None]  # a logprob, a token id, and its text if that was asked for
 

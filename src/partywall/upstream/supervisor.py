@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from partywall.config.upstream import UpstreamConfig
 from partywall.core.prefixes import SharedPrefix
+from partywall.link import Failure, Silent, Unreachable, Unready
 from partywall.tenancy.leases import Leases
 from partywall.upstream.dialect import Dialect, Facts
-from partywall.upstream.link import Failure, Silent, Unreachable, Unready
 from partywall.upstream.plugin import confirm_promises, find_plugin
 from partywall.upstream.probe import Prober
 from partywall.upstream.replica import Replica, State

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Literal
 
 from partywall.audit.sharing import COUNT_TRIALS, Reading, check_isolation, compare
+from partywall.core.scope import probe_scope
+from partywall.link import Failure
 from partywall.upstream.dialect import Facts
 from partywall.upstream.driver import Driver
-from partywall.upstream.link import Failure
-from partywall.upstream.probe import Prober, UpstreamTask, probe_scope
+from partywall.upstream.probe import Prober, UpstreamTask
 from partywall.upstream.replica import Replica, Seat
 
 TIMED_SAMPLES = 40

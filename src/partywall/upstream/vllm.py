@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Constraint, Generation, Logprob, Pooling, Sampling
 from partywall.core.tokens import Tokens
+from partywall.link import EngineReply, Failure, Link, Rejected, parse
 from partywall.text.tokenizer import Tokenizer
 from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
-from partywall.upstream.link import EngineReply, Failure, Link, Rejected, parse
 
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 MAX_STOP_STRINGS = 4

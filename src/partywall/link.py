@@ -1,6 +1,7 @@
-"""HTTP to one replica. Whatever goes wrong on the way becomes a `Failure`."""
+"""HTTP to one replica or provider. Whatever goes wrong on the way becomes a `Failure`."""
 
 import errno
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -10,16 +11,17 @@ import aiohttp
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from partywall.core.errors import UpstreamFault
+from partywall.core.errors import SetupError, UpstreamFault
 
 MAX_REPLY_BYTES = 128 * 2**20  # one JSON reply, or one event of a stream
 CONNECT_TIMEOUT = 5.0
-KEEP_ALIVE = 3.0  # the engines close a connection that has been idle for 5 s
 _NO_ROUTE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)
+
+Body = Mapping[str, Any] | orjson.Fragment
 
 
 class Failure(UpstreamFault):
-    """A replica didn't do as asked. `reason` goes to tenants too, so it holds no address and no body."""
+    """The other server didn't do as asked. `reason` goes to tenants too, so it holds no address and no body."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"The upstream {reason}.")
@@ -42,11 +44,26 @@ class Final(Failure):
     """Not to be tried again: the reply has begun, or another try would end alike or take too long."""
 
 
-class Rejected(Final):
-    def __init__(self, path: str, status: int, body: bytes) -> None:
+class TimedOut(Final):
+    pass
+
+
+class Answered(Failure):
+    """With another status than 200."""
+
+    def __init__(self, path: str, status: int, body: bytes, headers: Mapping[str, str]) -> None:
         super().__init__(f"answered {path} with HTTP {status}")
         self.status = status
         self.body = body
+        self.headers = headers
+
+
+class Declined(Answered, Unready):
+    """A 429 or a 5xx."""
+
+
+class Rejected(Answered, Final):
+    pass
 
 
 class EngineReply(BaseModel):
@@ -65,18 +82,33 @@ def parse(shape: type[ReplyT], data: bytes) -> ReplyT:
         raise Failure("sent a reply that is malformed or not finite") from None
 
 
+def read_api_key(variable: str | None) -> str | None:
+    if variable is None:
+        return None
+    key = os.environ.get(variable, "").strip()
+    # The name isn't quoted: it may be a key that was put there by mistake.
+    if not key or not (key.isascii() and key.isprintable()):
+        raise SetupError("api_key_env must name an environment variable that holds the upstream's key")
+    return key
+
+
+def bearer(api_key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+
 class Link:
-    def __init__(self, url: str, api_key: str | None, read_timeout: float, *, keep_alive: bool) -> None:
+    def __init__(
+        self, url: str, headers: Mapping[str, str], read_timeout: float, *, keep_alive: float
+    ) -> None:
+        """An idle connection is kept for `keep_alive` seconds."""
         self._url = url
         self._keep_alive = keep_alive
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._headers = {"Content-Type": "application/json", **headers}
         self._timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=read_timeout)
         self._session: aiohttp.ClientSession | None = None
         self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
 
-    async def fetch(self, path: str, body: Mapping[str, Any] | None = None) -> bytes:
+    async def fetch(self, path: str, body: Body | None = None) -> bytes:
         """The reply to a POST, or with no body to a GET."""
         try:
             async with await self._send(path, body) as response:
@@ -84,7 +116,7 @@ class Link:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _failure(error) from None
 
-    async def stream(self, path: str, body: Mapping[str, Any], take: Callable[[list[bytes]], bool]) -> None:
+    async def stream(self, path: str, body: Body, take: Callable[[list[bytes]], bool]) -> None:
         """Give `take` the events as they come. If it returns False, hang up, which cancels the work."""
         pending = bytearray()
         try:
@@ -108,7 +140,7 @@ class Link:
         if session:
             await session.close()
 
-    async def _send(self, path: str, body: Mapping[str, Any] | None) -> aiohttp.ClientResponse:
+    async def _send(self, path: str, body: Body | None) -> aiohttp.ClientResponse:
         session = self._session = self._session or self._open()
         method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
         send = partial(session.request, method, self._url + path, data=data, allow_redirects=False)
@@ -122,13 +154,12 @@ class Link:
         if response.status == 200:
             return response
         async with response:
-            if response.status >= 500 or response.status == 429:
-                raise Unready(f"answered {path} with HTTP {response.status}")
-            raise Rejected(path, response.status, await _read(response))
+            failure = Declined if response.status >= 500 or response.status == 429 else Rejected
+            raise failure(path, response.status, await _read(response), response.headers)
 
     def _open(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE)
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=self._keep_alive)
             if self._keep_alive
             else aiohttp.TCPConnector(limit=0, force_close=True),
             cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would pass from one tenant to the next
@@ -159,5 +190,5 @@ def _failure(error: Exception) -> Failure:
     if isinstance(error, aiohttp.ClientConnectorError):
         return (Silent if error.errno in _NO_ROUTE else Unreachable)("can't be reached")
     if isinstance(error, TimeoutError):
-        return Final("sent nothing for longer than read_timeout")
+        return TimedOut("sent nothing for longer than read_timeout")
     return Unready("broke the connection")

@@ -9,7 +9,7 @@ import orjson
 from hypothesis import given
 from hypothesis import strategies as st
 
-from partywall.upstream.link import Link
+from partywall.link import Link
 
 cuts = st.sets(st.integers(1, 200), max_size=60)
 fragments = st.sampled_from([b"\ndata:", b"\n", b"\r", b" "]) | st.binary(max_size=4)
@@ -31,7 +31,7 @@ def read(stream, cuts=()):
         events.extend(some)
         return True
 
-    link = Link("", None, 1, keep_alive=False)
+    link = Link("", {}, 1, keep_alive=0)
     link._send = send
     asyncio.run(link.stream("", {}, take))
     return events
