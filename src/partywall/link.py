@@ -21,7 +21,7 @@ Body = Mapping[str, Any] | orjson.Fragment
 
 
 class Failure(UpstreamFault):
-    """The other server didn't do as asked. `reason` goes to tenants too, so it holds no address and no body."""
+    """A server didn't do as asked. `reason` goes to tenants too, so it holds no address and no body."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"The upstream {reason}.")
@@ -88,7 +88,7 @@ def read_api_key(variable: str | None) -> str | None:
     key = os.environ.get(variable, "").strip()
     # The name isn't quoted: it may be a key that was put there by mistake.
     if not key or not (key.isascii() and key.isprintable()):
-        raise SetupError("api_key_env must name an environment variable that holds the upstream's key")
+        raise SetupError("api_key_env must name an environment variable that holds the key")
     return key
 
 

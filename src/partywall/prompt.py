@@ -6,15 +6,17 @@ no one else can guess, the retrieved context, the user's input. This file needs 
 
 import hashlib
 import hmac
+import json
 import re
 import time
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from string import ascii_lowercase
+from typing import Any, Literal, Self
 
-__all__ = ["PartTooLong", "Prompt", "PromptBuilder", "RepeatedInputWarning"]
+__all__ = ["Marker", "PartTooLong", "Prompt", "PromptBuilder", "RepeatedInputWarning"]
 
 _MIN_SECRET_BYTES = 16
 _TRIMMED = " [trimmed]"
@@ -26,6 +28,12 @@ _REPEAT_MIN_CHARACTERS = 20
 _MARKUP = re.compile(r"[<\uff1c\ufe64]|\[(?=/?[A-Z_]{4,}\])|&(?=#?\w+;)")
 _ENTITIES = {"<": "&lt;", "&": "&amp;"}
 
+_MARKER_LETTERS = 21  # 98 bits. Letters, since some providers refuse a name that starts with a digit
+_MAX_NAME = 64  # of a tool, at OpenAI
+_DEFINITIONS = ("$defs", "definitions")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
+_DATA = ("const", "default", "enum", "examples")
+
 
 class PartTooLong(ValueError):
     def __init__(self, part: str, size: int, limit: int) -> None:
@@ -35,6 +43,103 @@ class PartTooLong(ValueError):
 
 class RepeatedInputWarning(UserWarning):
     """Text of one section also stands in another, where it is outside its own bounds and protection."""
+
+
+@dataclass(frozen=True)
+class Marker:
+    """Opens each tool and each schema with unguessable letters, since providers lay those out first.
+
+    A provider may sort tools and keys, or show only some. So whatever could come first is marked.
+    """
+
+    letters: str = field(repr=False)
+
+    @classmethod
+    def from_secret(cls, secret: bytes) -> Self:
+        digest = hashlib.sha256(b"marker" + secret).digest()
+        return cls("".join(ascii_lowercase[byte % 26] for byte in digest[:_MARKER_LETTERS]))
+
+    def name(self, name: str) -> str:
+        """For a tool, and for `tool_choice`. One that would be too long or not valid ends in its hash."""
+        whole = f"{self.letters}_{name}"
+        valid = re.sub(r"[^A-Za-z0-9_-]", "_", whole)
+        if valid == whole and len(whole) <= _MAX_NAME:
+            return whole
+        ending = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
+        return f"{valid[: _MAX_NAME - len(ending) - 1]}_{ending}"
+
+    def description(self, description: str) -> str:
+        return f"{self.letters} {description}".rstrip()
+
+    def tools(self, tools: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Copies, in the form given: that of OpenAI's chat API, of its Responses, or of Anthropic."""
+        return [
+            {**tool, "function": self._tool(tool["function"])} if "function" in tool else self._tool(tool)
+            for tool in tools
+        ]
+
+    def original_name(self, called: str, tools: Iterable[Mapping[str, Any]]) -> str:
+        """Of the tool that a reply calls, among the unmarked `tools`. Raises KeyError if it is none."""
+        names: list[str] = [tool.get("function", tool)["name"] for tool in tools]
+        return {spelled: name for name in names for spelled in (name, self.name(name))}[called]
+
+    def schema(self, schema: Mapping[str, Any]) -> dict[str, Any]:
+        """The schema of an object whose one member is named by the marker, and holds what `schema` allows."""
+        inner = self._repointed({key: schema[key] for key in schema if key not in ("$schema", "$id")})
+        # Providers look for definitions only at the root.
+        definitions = {
+            section: {f"{self.letters}_{name}": each for name, each in inner.pop(section).items()}
+            for section in _DEFINITIONS
+            if isinstance(inner.get(section), dict)
+        }
+        refers_to_itself = re.search(f'"#/[$]defs/{self.letters}["/]', json.dumps([inner, definitions]))
+        if refers_to_itself:
+            definitions.setdefault("$defs", {})[self.letters] = inner
+            inner = {"$ref": f"#/$defs/{self.letters}"}
+        return {
+            "type": "object",
+            "properties": {self.letters: inner},
+            "required": [self.letters],
+            "additionalProperties": False,
+            **definitions,
+        }
+
+    def value(self, reply: str) -> Any:
+        """What the original schema asked for, out of a reply to the marked one."""
+        return json.loads(reply)[self.letters]
+
+    def _tool(self, tool: Mapping[str, Any]) -> dict[str, Any]:
+        if "name" not in tool:
+            raise ValueError("only a tool that has a name can be marked")
+        marked = {
+            "name": self.name(tool["name"]),
+            "description": self.description(tool.get("description") or ""),
+        }
+        return marked | {key: value for key, value in tool.items() if key not in marked}
+
+    def _repointed(self, schema: Any) -> Any:
+        """A copy in which each $ref leads to the new place of its target."""
+        if isinstance(schema, list):
+            return [self._repointed(each) for each in schema]
+        if not isinstance(schema, Mapping):
+            return schema
+        copy: dict[str, Any] = {}
+        for keyword, value in schema.items():
+            if keyword == "$ref" and isinstance(value, str):
+                copy[keyword] = self._new_place(value)
+            elif keyword in _SCHEMAS_BY_NAME and isinstance(value, Mapping):
+                copy[keyword] = {name: self._repointed(each) for name, each in value.items()}
+            else:
+                copy[keyword] = value if keyword in _DATA else self._repointed(value)
+        return copy
+
+    def _new_place(self, reference: str) -> str:
+        for section in _DEFINITIONS:
+            if reference.startswith(start := f"#/{section}/"):
+                return f"{start}{self.letters}_{reference.removeprefix(start)}"
+        if reference == "#" or reference.startswith("#/"):
+            return f"#/$defs/{self.letters}{reference[1:]}"
+        return reference
 
 
 @dataclass(frozen=True)
@@ -52,6 +157,11 @@ class Prompt:
             {"role": "system", "content": self.system_message},
             {"role": "user", "content": self.user_message},
         ]
+
+    @property
+    def marker(self) -> Marker:
+        """For tools and schemas that are this user's own."""
+        return Marker.from_secret(self.identifier.encode())
 
     @property
     def text(self) -> str:

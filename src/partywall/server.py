@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Literal, cast
 
 import uvloop
 
+from partywall.config.models import ModelConfig
 from partywall.config.server import ServerConfig
-from partywall.core.backend import Generator, Pooler
+from partywall.core.backend import ChatProvider, EmbeddingProvider, Generator, Pooler
 from partywall.core.errors import SetupError, Unavailable
 from partywall.core.prefixes import SharedPrefix
 from partywall.http.admin.app import Admin
@@ -83,6 +84,11 @@ class Backends:
             tokenizer=files.tokenizer,
         )
 
+    def provider(self, config: ModelConfig) -> ChatProvider | EmbeddingProvider:
+        from partywall.provider.assembly import open_provider
+
+        return open_provider(config, self._store, self._alerts_of(config))
+
     def close(self) -> None:
         if "_engine" in vars(self):
             self._engine.close()
@@ -108,7 +114,12 @@ class Backends:
             capacity=files.capacity,
             eos_ids=eos_ids,
             store=self._store,
-            alert=lambda kind, message: self._alert(AlertRecord(kind, message, model=files.config.name)),
+            alert=self._alerts_of(files.config),
+        )
+
+    def _alerts_of(self, config: ModelConfig) -> Callable[[str, str], None]:
+        return lambda kind, message: self._alert(
+            AlertRecord(kind, f"{config.name}: {message}", model=config.name)
         )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from partywall.config.server import DEFAULT_DATA_DIR
 from partywall.core.backend import PROMISES
 from partywall.server import Server, Started
-from partywall.serving.catalog import ServedGenerator, ServedModel
+from partywall.serving.catalog import Catalog, HostedChat, HostedEmbedder, ServedGenerator, ServedModel
 
 
 def announce(server: Server, started: Started) -> None:
@@ -39,20 +39,33 @@ def _describe(model: ServedModel, server: Server) -> Iterator[str]:
             f"{key} {name}" for key, name in PROMISES.items() if (key in model.backend.promises) == held
         ]:
             yield f"  {verb} {', '.join(promises)}"
-    if isinstance(model, ServedGenerator):
-        yield from _describe_prefixes(model, server)
-
-
-def _describe_prefixes(model: ServedGenerator, server: Server) -> Iterator[str]:
-    for index, prefix in enumerate(server.catalog.prefixes[model]):
-        if prefix.audience == frozenset():
+    if isinstance(model, HostedChat | HostedEmbedder):
+        yield from (f"  {line}" for line in model.backend.describe())
+    for index, (audience, extent) in enumerate(_prefixes(model, server.catalog)):
+        if audience == frozenset():
             yield f"  shared prefix {index}: not loaded, as its audience is erased; delete it from the config"
             continue
-        audience = "all tenants" if prefix.audience is None else ", ".join(sorted(prefix.audience))
-        shared = model.backend.shared_tokens(prefix)
-        yield f"  shared prefix {index}: {shared} of its {len(prefix.ids)} tokens are shared with {audience}"
-        if unknown := sorted((prefix.audience or set()) - server.tenancy.directory.tenants.keys()):
+        readers = "all tenants" if audience is None else ", ".join(sorted(audience))
+        yield f"  shared prefix {index}: {extent} shared with {readers}"
+        if unknown := sorted((audience or set()) - server.tenancy.directory.tenants.keys()):
             yield f"    warning: there is no tenant named {', '.join(unknown)}"
+
+
+def _prefixes(model: ServedModel, catalog: Catalog) -> Iterator[tuple[frozenset[str] | None, str]]:
+    """Each one's audience, and how much of it is shared."""
+    if isinstance(model, ServedGenerator):
+        for prefix in catalog.prefixes[model]:
+            yield (
+                prefix.audience,
+                f"{model.backend.shared_tokens(prefix)} of its {len(prefix.ids)} tokens are",
+            )
+    elif isinstance(model, HostedChat):
+        for declared in catalog.message_prefixes[model]:
+            count = model.backend.shared_tokens(declared)
+            yield (
+                declared.audience,
+                "an uncounted number of tokens are" if count is None else f"{count} tokens are",
+            )
 
 
 def _curl(url: str, model: ServedModel, key: str) -> str:
@@ -60,12 +73,12 @@ def _curl(url: str, model: ServedModel, key: str) -> str:
     if model.task in ("embed", "classify"):
         path = "/v1/embeddings" if model.task == "embed" else "/classify"
         body = {"input": "A party wall is shared by two houses."}
-    elif not isinstance(model, ServedGenerator):
+    elif model.task != "generate":
         path, body = (
             "/v1/rerank",
             {"query": "Who shares a wall?", "documents": ["Fish swim.", "Neighbours do."]},
         )
-    elif model.template:
+    elif not isinstance(model, ServedGenerator) or model.template:
         path, body = (
             "/v1/chat/completions",
             {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 32},

@@ -25,7 +25,8 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
             Partition.plan(
                 pool_tokens=model.kv_cache_tokens, window=model.max_model_len, pinned=0, page_size=1
             )
-        lines.append(f"{model.name}: {model.source} on {model.runs_on}")
+        source = model.provider.model if model.provider else model.source
+        lines.append(f"{model.name}: {source} on {model.runs_on}")
         for index, prefix in enumerate(model.shared_prefixes):
             text = prefix_text(prefix)
             size = "" if text is None else f"{len(text)} characters, "

@@ -48,6 +48,7 @@ def command(
 
 
 def _choose(models: "Sequence[ModelConfig]", name: str | None, file: Path) -> "ModelConfig":
+    models = [model for model in models if not model.provider]
     if name is not None:
         found = [model for model in models if model.name == name]
     else:

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from partywall.config.provider import ProviderConfig
 from partywall.config.section import Section
 from partywall.config.upstream import UpstreamConfig
 from partywall.core.retention import Eviction
@@ -81,7 +82,7 @@ class PrefixConfig(Section):
 
 
 class ModelConfig(Section):
-    source: str = Field(min_length=1)
+    source: str = Field(default="", min_length=1)  # a provider's model has none
     name: str = Field(default="", min_length=1)
     revision: str | None = None
     max_model_len: PositiveInt | None = None
@@ -90,6 +91,7 @@ class ModelConfig(Section):
     ignore_fields: list[str] = Field(default=[], max_length=64)  # dropped from requests, and named
     shared_prefixes: list[PrefixConfig] = []
     upstream: UpstreamConfig | None = None
+    provider: ProviderConfig | None = None
 
     # The embedded engine's.
     kv_cache_tokens: PositiveInt | None = None
@@ -102,6 +104,8 @@ class ModelConfig(Section):
 
     @property
     def runs_on(self) -> str:
+        if self.provider:
+            return self.provider.url
         return self.upstream.kind if self.upstream else "the embedded engine"
 
     @field_validator("ignore_fields")
@@ -128,6 +132,27 @@ class ModelConfig(Section):
             if isinstance(fields, dict) and "source" in fields
             else fields
         )
+
+    @model_validator(mode="after")
+    def _has_a_source_or_a_provider(self) -> Self:
+        if self.provider is None:
+            if not self.source:
+                raise ValueError("give a source, or a provider")
+            return self
+        usable = {"name", "provider", "max_model_len", "ignore_fields", "max_queue"}
+        if self.provider.task == "generate":
+            usable |= {"default_max_tokens", "shared_prefixes"}
+        if unused := sorted(self.model_fields_set - usable):
+            raise ValueError(f"{unused[0]} doesn't apply to this model, which has a provider: remove it")
+        for needed in ("name", "max_model_len"):
+            if not getattr(self, needed):
+                raise ValueError(f"a model that has a provider needs a {needed}")
+        if any(prefix.role is None and prefix.messages is None for prefix in self.shared_prefixes):
+            raise ValueError("a provider takes messages, so each shared prefix needs a role, or messages")
+        declared = [message for prefix in self.shared_prefixes for message in prefix.messages or ()]
+        if any(each.role == "tool" or each.tool_calls or each.reasoning_content for each in declared):
+            raise ValueError("a provider's shared prefix can't hold tool calls, their results or reasoning")
+        return self
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

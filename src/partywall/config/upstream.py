@@ -28,7 +28,8 @@ class UpstreamConfig(Section):
     @field_validator("urls")
     @classmethod
     def _distinct_roots(cls, urls: list[str]) -> list[str]:
-        roots = [_root(url) for url in urls]
+        # People paste the base URL that they give to an OpenAI client.
+        roots = [base_url(url).removesuffix("/v1") for url in urls]
         if repeated := [root for root in roots if roots.count(root) > 1]:
             raise ValueError(f"{repeated[0]} is listed twice")
         return roots
@@ -40,11 +41,10 @@ class UpstreamConfig(Section):
         return self
 
 
-def _root(url: str) -> str:
+def base_url(url: str) -> str:
     parts = urlsplit(url.strip())
     if "@" in url:
         raise ValueError("a URL can't hold a password: use api_key_env")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
-        raise ValueError("each must look like http://HOST:PORT")
-    # People paste the base URL that they give to an OpenAI client.
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+        raise ValueError("a URL must look like http://HOST:PORT, with no query")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from dataclasses import InitVar, dataclass
 from typing import Generic, TypeVar
 
-from partywall.core.errors import InvalidRequest, Unavailable
+from partywall.core.errors import ContextLengthExceeded, InvalidRequest, Unavailable
 from partywall.core.jobs import Generation, Job, Pooling
+from partywall.core.relay import Relayed, RelayedChat, estimate_texts
 from partywall.core.tokens import Tokens
 from partywall.core.truncation import check_length
 
@@ -16,7 +17,7 @@ MAX_INPUTS = 2048  # or pairs
 MAX_TOKEN_VECTORS = 32768
 DEFAULT_MAX_QUEUE = 4096  # of a model that another server runs
 
-JobT = TypeVar("JobT", bound=Job)
+JobT = TypeVar("JobT", bound=Job | Relayed)
 
 _ADMITTED = object()
 
@@ -26,7 +27,7 @@ class Capacity:
     """What a backend can serve in full."""
 
     max_model_len: int
-    vocab_size: int
+    vocab_size: int = 0  # a provider takes no token ids
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,10 @@ class Admitted(Generic[JobT]):
 def admit(job: JobT, capacity: Capacity) -> Admitted[JobT]:
     if isinstance(job, Generation):
         _check_generation(job, capacity)
-    else:
+    elif isinstance(job, Pooling):
         _check_pooling(job, capacity)
+    else:
+        _check_relayed(job, capacity)
     return Admitted(job, _ADMITTED)
 
 
@@ -73,6 +76,23 @@ def _check_pooling(job: Pooling, capacity: Capacity) -> None:
     if job.task == "token_embed" and sum(tokens.billed for tokens in job.inputs) > MAX_TOKEN_VECTORS:
         raise InvalidRequest(
             f"A request may ask for the vectors of at most {MAX_TOKEN_VECTORS} tokens.", param="input"
+        )
+
+
+def _check_relayed(job: Relayed, capacity: Capacity) -> None:
+    """Refuses only what can't fit, however it is tokenized. The provider refuses the rest."""
+    limit = capacity.max_model_len
+    if isinstance(job, RelayedChat):
+        item, least, output = "messages", job.size.least, job.max_tokens
+    else:
+        item, least, output = "input", max(estimate_texts([text]).least for text in job.texts), 0
+    if least + output > limit:
+        asked = f", and {output} more were requested for the completion" if output else ""
+        raise ContextLengthExceeded(
+            f"This model's maximum context length is {limit} tokens. However, the input has at least "
+            f"{least}{asked}.",
+            limit=limit,
+            param=item,
         )
 
 

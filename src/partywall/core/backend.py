@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.core.admission import Admitted, Capacity
-from partywall.core.jobs import Event, Generation, Pooling
+from partywall.core.fields import FieldReport
+from partywall.core.jobs import Event, Generation, Pooling, Usage
 from partywall.core.prefixes import SharedPrefix
+from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEmbedding, RelayedEvent
 from partywall.core.scope import TenantPolicy
 
 PROMISES = {
@@ -36,7 +38,7 @@ class Load:
 
 
 class Backend(Protocol):
-    """What generation and pooling have in common."""
+    """What all backends have in common."""
 
     @property
     def capacity(self) -> Capacity:
@@ -82,6 +84,42 @@ class Generator(Backend, Protocol):
 class Pooler(Backend, Protocol):
     async def pool(self, admitted: Admitted[Pooling]) -> Sequence[NDArray[np.float32]]:
         """Return a finite result for each input, in order, or raise. Cancelling it frees the work."""
+
+
+class Provider(Backend, Protocol):
+    """A service that takes text, and has its own tokenizer and template."""
+
+    def describe(self) -> list[str]:
+        """For the operator: how it is isolated, and on what evidence."""
+
+
+class Relay(Protocol):
+    """One conversation, written out for its provider."""
+
+    @property
+    def marked(self) -> Sequence[str]:
+        """Those of "messages", "tools" and "schema" that got a marker."""
+
+    def events(self) -> AsyncGenerator[RelayedEvent, None]:
+        """Sends it. Gives deltas and then one end, or raises. Closing the events hangs up."""
+
+
+class ChatProvider(Provider, Protocol):
+    def prepare(self, admitted: Admitted[RelayedChat], fields: FieldReport) -> Relay:
+        """Reports the fields that it can't honour. It grows with the input, so any thread may call it."""
+
+    async def set_prefixes(self, prefixes: Sequence[MessagePrefix]) -> None:
+        """Make these the only texts that go before a marker."""
+
+    def shared_tokens(self, prefix: MessagePrefix) -> int | None:
+        """How many of a prefix's tokens were seen to be shared. None if the provider gave no count."""
+
+
+class EmbeddingProvider(Provider, Protocol):
+    async def embed(
+        self, admitted: Admitted[RelayedEmbedding]
+    ) -> tuple[Sequence[NDArray[np.float32]], Usage]:
+        """Return a finite vector for each text, in order, or raise."""
 
 
 @runtime_checkable

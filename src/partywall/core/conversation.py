@@ -19,6 +19,21 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    url: str = field(repr=False)  # only a data: URL is ever passed on
+    offset: int  # where the text that follows it starts in its message's content, just after a line break
+    detail: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SignedReasoning:
+    """A block of reasoning that its provider wants back unchanged. If `text` is None, it was redacted."""
+
+    text: str | None = field(repr=False)
+    signature: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: Speaker
     content: str = field(default="", repr=False)
@@ -26,6 +41,8 @@ class Message:
     reasoning: str = field(default="", repr=False)
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None  # of the call that a tool's message answers
+    images: tuple[Image, ...] = ()
+    signed_reasoning: tuple[SignedReasoning, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +64,7 @@ ToolChoice = Literal["auto", "none", "required"] | NamedTool
 @dataclass(frozen=True, slots=True)
 class JsonOutput:
     schema: Mapping[str, Any] | None = field(default=None, repr=False)  # None is any object
+    strict: bool = field(default=True, compare=False)  # only a provider ever does less than enforce it
 
 
 @dataclass(frozen=True, slots=True)

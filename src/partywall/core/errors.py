@@ -28,6 +28,8 @@ class SetupError(PartywallError):
 class Refusal(PartywallError):
     """The request was turned away."""
 
+    is_free = True  # False where a provider had it first: its limits are spent, and all tenants share them
+
 
 class InvalidRequest(Refusal):
     code = "invalid_request"
@@ -109,3 +111,7 @@ class Fault(PartywallError):
 
 class UpstreamFault(Fault):
     code = "upstream_error"
+
+
+class UpstreamTimeout(UpstreamFault):
+    code = "upstream_timeout"

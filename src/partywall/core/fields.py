@@ -18,6 +18,9 @@ class FieldReport:
         self.spellings: Mapping[str, str] = {}
         self.ignored: list[str] = []
         self.ignored_more = False  # than are named
+        # Where it has what only some models take. Whoever finds the model passes these on, or reports them.
+        self.images: list[str] = []
+        self.signatures: set[str] = set()
         self._refusals: list[InvalidRequest] = []
 
     def spelling(self, name: str) -> str:
@@ -34,6 +37,15 @@ class FieldReport:
     def refuse(self, name: str, message: str, code: str | None = "unsupported_parameter") -> None:
         if len(self._refusals) <= MAX_NAMED_FIELDS:
             self._refusals.append(InvalidRequest(message, param=name, code=code))
+
+    def refuse_images(self) -> None:
+        """Those of a kept response have no place in this request."""
+        for name in self.images or [self.spelling("messages")]:
+            self.refuse(name, f"{name}: this model takes no images, only text.")
+
+    def ignore_signatures(self) -> None:
+        for name in sorted(self.signatures):
+            self.ignore(name)
 
     def raise_refusals(self) -> None:
         if self._refusals:

@@ -23,6 +23,8 @@ class Sampling:
     ignore_eos: bool = False
     stop: tuple[str, ...] = field(default=(), repr=False)
     stop_token_ids: frozenset[int] = field(default=frozenset(), repr=False)
+    # The request's own fields. A provider's default for one that is left out may not be ours.
+    stated: frozenset[str] = field(default=frozenset(), compare=False)
 
     def end_ids(self, eos_ids: frozenset[int]) -> frozenset[int]:
         """The tokens that end a reply, and are no part of its text."""
@@ -92,6 +94,7 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    cache_write_tokens: int = 0  # of the prompt's, those that a provider charged for caching
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from partywall.core.conversation import SignedReasoning
 from partywall.core.jobs import Logprob
 
 
@@ -29,7 +30,10 @@ class CallArguments:
     text: str = field(repr=False)
 
 
-ReplyPart = Text | Reasoning | CallStart | CallArguments
+# A SignedReasoning ends the Reasoning before it, and has all of its text again.
+ReplyPart = Text | Reasoning | SignedReasoning | CallStart | CallArguments
+
+EndReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +50,7 @@ class ReplyDelta:
 class ReplyEnd:
     choice: int
     # Clients run what they get with "tool_calls", so that is never said of a call that was cut.
-    reason: Literal["stop", "length", "tool_calls"]
+    reason: EndReason
     stop_string: str | None = field(default=None, repr=False)  # the one that ended it
     reasoning_tokens: int = 0
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal, cast
 
 from partywall.config.models import ModelConfig
-from partywall.core.backend import Backend, Generator, Pooler
+from partywall.core.backend import Backend, ChatProvider, EmbeddingProvider, Generator, Pooler
 from partywall.core.errors import InvalidRequest, NotFound
 from partywall.core.prefixes import SharedPrefix
+from partywall.core.relay import MessagePrefix
 from partywall.core.truncation import Fitting, Side, Truncation
 from partywall.tenancy.directory import Caller
 from partywall.text.pooling import PoolingSettings, PoolingTask
@@ -24,7 +25,6 @@ class ServedModel:
     config: ModelConfig
     revision: str
     task: Task
-    tokenizer: Tokenizer
     backend: Backend
 
     @property
@@ -39,6 +39,13 @@ class ServedModel:
     @property
     def limit(self) -> int:
         return self.backend.capacity.max_model_len
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TokenizedModel(ServedModel):
+    """One that has a checkpoint, so that its backend is sent token ids."""
+
+    tokenizer: Tokenizer
 
     def fitting(
         self, truncation: Truncation, *, pad: bool = False, part_limits: tuple[int, int] = (0, 0)
@@ -55,7 +62,7 @@ class ServedModel:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ServedGenerator(ServedModel):
+class ServedGenerator(TokenizedModel):
     task: Task = "generate"
     backend: Generator
     template: ChatTemplate | None
@@ -63,13 +70,26 @@ class ServedGenerator(ServedModel):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ServedPooler(ServedModel):
+class ServedPooler(TokenizedModel):
     backend: Pooler
     roles: RoleTokenizer
 
     @property
     def pooling(self) -> PoolingSettings:
         return self.roles.settings
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HostedChat(ServedModel):
+    task: Task = "generate"
+    backend: ChatProvider
+    prefixes: Sequence[MessagePrefix] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HostedEmbedder(ServedModel):
+    task: Task = "embed"
+    backend: EmbeddingProvider
 
 
 class Catalog:
@@ -80,6 +100,7 @@ class Catalog:
         self._models: dict[str, ServedModel] = {}
         # Each generator's declared prefixes as they are now. One with no audience is not in its backend.
         self.prefixes: dict[ServedModel, list[SharedPrefix]] = {}
+        self.message_prefixes: dict[ServedModel, list[MessagePrefix]] = {}  # the same, of hosted models
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models.values())
@@ -99,10 +120,22 @@ class Catalog:
         return [model for model in self if caller.may_use(model.name) and (not tasks or model.task in tasks)]
 
     def generator(self, caller: Caller, name: str | None) -> ServedGenerator:
-        return cast(ServedGenerator, self.find(caller, name, ["generate"]))
+        return cast(ServedGenerator, self.tokenized(caller, name, ["generate"]))
 
     def pooler(self, caller: Caller, name: str | None, tasks: Sequence[PoolingTask]) -> ServedPooler:
-        return cast(ServedPooler, self.find(caller, name, tasks))
+        return cast(ServedPooler, self.tokenized(caller, name, tasks))
+
+    def tokenized(self, caller: Caller, name: str | None, tasks: Sequence[Task] = ()) -> TokenizedModel:
+        model = self.find(caller, name, tasks)
+        if not isinstance(model, TokenizedModel):
+            routes = "chat, responses and messages" if model.task == "generate" else "embeddings"
+            raise InvalidRequest(
+                f"The model {model.name} runs at a provider, whose tokenizer this server doesn't have. "
+                f"It serves only {routes}.",
+                param="model",
+                code="wrong_task",
+            )
+        return model
 
     def find(self, caller: Caller, name: str | None, tasks: Sequence[Task] = ()) -> ServedModel:
         """The named model, which must do one of `tasks`. Unnamed, the only one that does."""

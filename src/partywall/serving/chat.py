@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from partywall.core.conversation import Conversation, GenerationSettings, JsonOutput, Message, NamedTool, Tool
 from partywall.core.errors import InvalidRequest
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Constraint, TokenPrompt
 from partywall.core.tokens import Tokens
-from partywall.serving.catalog import Catalog, ServedGenerator, ServedModel
+from partywall.serving.catalog import Catalog, HostedChat, ServedGenerator, ServedModel
 from partywall.serving.constraints import forced_constraint, format_constraint, strict_constraint
 from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
 from partywall.serving.generation import fit_prompt, generate
 from partywall.serving.reasoning import template_settings
+from partywall.serving.relaying import relay_chat
 from partywall.serving.reply import Reply
 from partywall.text.calls import FORCED, LLAMA, CallFormat
 from partywall.text.reply import ReplyReader
@@ -41,8 +42,20 @@ class Chat:
     async def reply(
         self, context: RequestContext, conversation: Conversation, settings: GenerationSettings
     ) -> Reply:
-        model, fields = self._catalog.generator(context.caller, settings.model), context.fields
-        template = _template_of(model)
+        model = self._catalog.find(context.caller, settings.model, ["generate"])
+        _check(conversation)
+        if isinstance(model, HostedChat):
+            return await relay_chat(self._gate, context, model, conversation, settings)
+        return await self._generate(context, cast(ServedGenerator, model), conversation, settings)
+
+    async def _generate(
+        self,
+        context: RequestContext,
+        model: ServedGenerator,
+        conversation: Conversation,
+        settings: GenerationSettings,
+    ) -> Reply:
+        template, fields = _template_of(model), context.fields
 
         def prepare() -> tuple[_Plan, TokenPrompt]:
             plan = _plan(conversation, template, fields)
@@ -70,6 +83,9 @@ def encode(model: ServedModel, conversation: Conversation, fields: FieldReport) 
     """The prompt, before any of it is cut."""
     template, structured = _template_of(model), _is_structured(conversation)
     _check(conversation)
+    if any(message.images for message in conversation.messages):
+        fields.refuse_images()
+    fields.ignore_signatures()
     settings = template_settings(template, conversation, fields, structured=structured)
     messages = [_for_template(message) for message in _results_in_order(conversation.messages)]
     if template.folds_system_messages(messages):
@@ -100,12 +116,24 @@ def _check(conversation: Conversation) -> None:
         raise InvalidRequest(f"tools: there may be at most {MAX_TOOLS}.", param="tools")
     if len({tool.name for tool in tools}) < len(tools):
         raise InvalidRequest("tools: two tools have the same name.", param="tools")
+    if conversation.tool_choice not in ("auto", "none") and not _allowed_tools(conversation):
+        raise InvalidRequest(
+            "tool_choice asks for a tool that is not in tools, or is hosted and so ignored.",
+            param="tool_choice",
+        )
     if conversation.ending == "continue" and (messages[-1].tool_calls or _is_structured(conversation)):
         raise InvalidRequest(
             "The last message can't be continued if it has tool calls, or with structured output or a forced "
             "tool call.",
             param="messages",
         )
+
+
+def _allowed_tools(conversation: Conversation) -> list[Tool]:
+    choice = conversation.tool_choice
+    return [
+        tool for tool in conversation.tools if not isinstance(choice, NamedTool) or tool.name == choice.name
+    ]
 
 
 def _shown_tools(conversation: Conversation) -> Sequence[Tool]:
@@ -127,16 +155,10 @@ def _plan(conversation: Conversation, template: ChatTemplate, fields: FieldRepor
     # Llama's templates refuse a message with two calls, so the client could never send one back.
     parallel = conversation.parallel_tool_calls and form is not LLAMA
     if choice != "auto":
-        named = choice.name if isinstance(choice, NamedTool) else None
-        allowed = [tool for tool in tools if named in (None, tool.name)]
-        if not allowed:
-            raise InvalidRequest(
-                "tool_choice asks for a tool that is not in tools, or is hosted and so ignored.",
-                param="tool_choice",
-            )
         if output_format:
             fields.ignore(fields.spelling("response_format"))
-        return _Plan(forced_constraint(allowed, parallel and not named, None, fields), FORCED)
+        several = parallel and not isinstance(choice, NamedTool)
+        return _Plan(forced_constraint(_allowed_tools(conversation), several, None, fields), FORCED)
     if isinstance(output_format, JsonOutput):
         return _Plan(forced_constraint(tools, parallel, output_format, fields), FORCED)
     if output_format:

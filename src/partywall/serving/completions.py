@@ -15,7 +15,7 @@ from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
 from partywall.serving.generation import fit_prompt, generate
 from partywall.serving.quota import BODY_BYTE_BYTES
-from partywall.serving.reply import Reply
+from partywall.serving.reply import TokenReply
 from partywall.text.tokenizer import Tokenizer
 from partywall.text.vocabulary import count_characters
 
@@ -44,7 +44,7 @@ class Completions:
         output_format: OutputFormat | None = None,
         add_special_tokens: bool = True,
         echo: bool = False,
-    ) -> tuple[Reply, Sequence[Echo]]:
+    ) -> tuple[TokenReply, Sequence[Echo]]:
         """Also gives an echo for each source, which is empty unless one is asked for."""
         model = self._catalog.generator(context.caller, settings.model)
         prompts: list[TokenPrompt] = []

@@ -1,6 +1,6 @@
 """All that is known about one tenant's request. Nothing about a request is kept anywhere else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -25,6 +25,7 @@ class RequestContext:
     fields: FieldReport = field(default_factory=FieldReport)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed however the request ends
     cut_tokens: int = 0
+    marked: Sequence[str] = ()  # the parts of its prompt that got a marker
     permit: Permit | None = None  # once it has come to the tenant's limits
     record: UsageRecord | None = None  # once it has ended, if it was let in
 

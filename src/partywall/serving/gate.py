@@ -3,7 +3,8 @@
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 from partywall.core.admission import admit
 from partywall.core.errors import Fault, Forbidden, Refusal
 from partywall.core.jobs import Ending, Event, Generation, Pooling, Usage, total_usage
+from partywall.core.relay import BYTES_PER_TOKEN, RelayedChat, RelayedEmbedding, RelayedEvent
+from partywall.core.replies import CallArguments, Reasoning, ReplyDelta, ReplyEnd, Text
 from partywall.core.scope import Narrowing
-from partywall.serving.catalog import ServedGenerator, ServedModel, ServedPooler
+from partywall.serving.catalog import HostedChat, HostedEmbedder, ServedGenerator, ServedModel, ServedPooler
 from partywall.serving.context import RequestContext
 from partywall.tenancy.limits import Permit
 from partywall.tenancy.service import Tenancy
@@ -78,6 +81,41 @@ class Gate:
             meter.usage = usage
             return await model.backend.pool(admitted)
 
+    async def relay(
+        self, context: RequestContext, model: HostedChat, job: RelayedChat, narrowing: Narrowing
+    ) -> AsyncGenerator[RelayedEvent, None]:
+        """Reserves by the estimate, and settles by the provider's counts."""
+        admitted = admit(job, model.backend.capacity)
+        relay = await context.offload(lambda: model.backend.prepare(admitted, context.fields))
+        context.fields.raise_refusals()
+        self._tenancy.watch(job, narrowing, model.name)
+        async with self.metered(context, model, job.size.likely + job.max_tokens) as meter:
+            context.marked = relay.marked
+            meter.generates = True
+            meter.usage, output_bytes = Usage(job.size.likely), 0
+            async with aclosing(relay.events()) as events:
+                async for relayed in events:
+                    meter.first_result = meter.first_result or time.monotonic()
+                    if isinstance(relayed.event, ReplyEnd):
+                        meter.usage, meter.finished = relayed.usage, True
+                    else:
+                        output_bytes += _size_of(relayed.event)
+                        meter.usage = _estimated(job, relayed.usage, output_bytes)
+                    yield relayed
+            if not meter.finished:
+                raise Fault("The backend did not end its reply.")
+
+    async def embed(
+        self, context: RequestContext, model: HostedEmbedder, job: RelayedEmbedding, narrowing: Narrowing
+    ) -> tuple[Sequence[NDArray[np.float32]], Usage]:
+        admitted = await context.offload(lambda: admit(job, model.backend.capacity))
+        context.fields.raise_refusals()
+        self._tenancy.watch(job, narrowing, model.name)
+        async with self.metered(context, model, job.size.likely) as meter:
+            meter.usage = Usage(job.size.likely)
+            vectors, meter.usage = await model.backend.embed(admitted)
+            return vectors, meter.usage
+
     @asynccontextmanager
     async def metered(
         self, context: RequestContext, model: ServedModel, most_tokens: int = 0
@@ -94,7 +132,7 @@ class Gate:
             yield meter
             outcome = "completed"
         except Exception as error:
-            if isinstance(error, Refusal) and meter.first_result is None:
+            if isinstance(error, Refusal) and error.is_free and meter.first_result is None:
                 outcome = None
             elif not isinstance(error, Forbidden):  # which is how a backend ends an erased tenant's work
                 outcome = "failed"
@@ -118,6 +156,7 @@ class Gate:
             cached_tokens=usage.cached_tokens,
             output_tokens=usage.output_tokens,
             outcome=outcome,
+            cache_write_tokens=usage.cache_write_tokens,
         )
         self._tenancy.journal.record(context.record)
         traffic.count(context.record, meter.generates)
@@ -128,3 +167,18 @@ class Gate:
                 latencies.per_token.observe((now - meter.first_result) / (usage.output_tokens - 1))
         if outcome == "completed":
             latencies.whole.observe(now - meter.started)
+
+
+def _size_of(delta: ReplyDelta) -> int:
+    return sum(
+        len(part.text.encode()) for part in delta.parts if isinstance(part, Text | Reasoning | CallArguments)
+    )
+
+
+def _estimated(job: RelayedChat, counted: Usage, output_bytes: int) -> Usage:
+    """What a request is billed if it ends before its provider has counted it."""
+    return replace(
+        counted,
+        prompt_tokens=counted.prompt_tokens or job.size.likely,
+        output_tokens=min(ceil(output_bytes / BYTES_PER_TOKEN), job.max_tokens),
+    )

@@ -10,7 +10,7 @@ from partywall.serving.catalog import ServedGenerator
 from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
 from partywall.serving.quota import LOGPROB_BYTES, TOKEN_BYTES
-from partywall.serving.reply import Reply
+from partywall.serving.reply import TokenReply
 from partywall.text.reply import ReplyReader
 from partywall.text.trial import Trial
 
@@ -46,7 +46,7 @@ async def generate(
     constraint: Constraint | None,
     new_reader: Callable[[], ReplyReader] | None = None,
     new_message: bool = False,
-) -> Reply:
+) -> TokenReply:
     """Returns at the first result, so that a refusal or an early failure is never taken for a success.
 
     Without `new_reader`, all of the output is text.
@@ -68,7 +68,7 @@ async def generate(
     context.memory.add(_most_logprobs(job) * LOGPROB_BYTES)
     events = gate.generate(context, model, job, settings.narrowing)
     context.cleanup.push_async_callback(events.aclose)
-    return Reply(model, job, await anext(events), events, new_reader)
+    return TokenReply(model, job, await anext(events), events, new_reader)
 
 
 def _most_logprobs(job: Generation) -> int:

@@ -1,18 +1,19 @@
-"""Reads a model's checkpoint, tokenizer and template, and has a backend opened for it."""
+"""Reads a model's checkpoint, tokenizer and template, if it has any, and has a backend opened for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 from partywall.checkpoint.hub import Checkpoint, find_checkpoint
 from partywall.config.models import ModelConfig
+from partywall.config.provider import ProviderConfig
 from partywall.core.admission import Capacity
-from partywall.core.backend import Generator, Pooler
+from partywall.core.backend import ChatProvider, EmbeddingProvider, Generator, Pooler
 from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
-from partywall.serving.catalog import ServedGenerator, ServedModel, ServedPooler
+from partywall.serving.catalog import HostedChat, HostedEmbedder, ServedGenerator, ServedModel, ServedPooler
 from partywall.text.pooling import PoolingSettings, read_pooling
-from partywall.text.prefixes import DeclaredPrefix
+from partywall.text.prefixes import DeclaredPrefix, message_prefix
 from partywall.text.roles import RoleTokenizer
 from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
@@ -42,12 +43,30 @@ class BackendOpener(Protocol):
 
     def pooler(self, files: ModelFiles, settings: PoolingSettings) -> Pooler: ...
 
+    def provider(self, config: ModelConfig) -> ChatProvider | EmbeddingProvider: ...
+
 
 def load_model(config: ModelConfig, backends: BackendOpener) -> ServedModel:
+    if config.provider:
+        return _load_hosted(config, config.provider, backends)
     checkpoint = find_checkpoint(config.source, config.revision, weights=config.upstream is None)
     if settings := read_pooling(checkpoint):
         return _load_pooler(config, checkpoint, settings, backends)
     return _load_generator(config, checkpoint, backends)
+
+
+def _load_hosted(config: ModelConfig, provider: ProviderConfig, backends: BackendOpener) -> ServedModel:
+    backend = backends.provider(config)
+    if provider.task == "embed":
+        return HostedEmbedder(
+            config=config, revision=provider.model, backend=cast(EmbeddingProvider, backend)
+        )
+    return HostedChat(
+        config=config,
+        revision=provider.model,
+        backend=cast(ChatProvider, backend),
+        prefixes=[message_prefix(prefix) for prefix in config.shared_prefixes],
+    )
 
 
 def _load_generator(config: ModelConfig, checkpoint: Checkpoint, backends: BackendOpener) -> ServedGenerator:

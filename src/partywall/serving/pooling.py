@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from partywall.core.errors import InvalidRequest
 from partywall.serving.batch import Batch, BatchSettings, Floats
-from partywall.serving.catalog import Catalog
+from partywall.serving.catalog import Catalog, HostedEmbedder
 from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
+from partywall.serving.relaying import relay_embedding
 from partywall.serving.scoring import NamedTexts, Scores, compare, cross_encode, sigmoid
 from partywall.text.pooling import PoolingSettings, PoolingTask, Role
 
@@ -55,7 +56,14 @@ class PoolingService:
         dimensions: int | None = None,
     ) -> PoolingResult[Sequence[Floats]]:
         """A vector for each input, or for each of its tokens. With no `task`, whichever the model is for."""
-        batch = self._batch(context, settings, ["embed"] if task == "embed" else EMBEDDERS)
+        tasks: Sequence[PoolingTask] = ["embed"] if task == "embed" else EMBEDDERS
+        found = self._catalog.find(context.caller, settings.model, tasks)
+        if isinstance(found, HostedEmbedder) and task != "token_embed":
+            if role:
+                context.fields.refuse("input_type", "input_type is not supported on a provider's model.")
+            relayed, usage = await relay_embedding(self._gate, context, found, inputs, settings, dimensions)
+            return PoolingResult(found.name, usage.prompt_tokens, relayed)
+        batch = self._batch(context, settings, tasks)
         model = batch.model
         task = task or ("embed" if model.task == "embed" else "token_embed")
         if task == "token_embed" and model.config.upstream:

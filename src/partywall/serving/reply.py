@@ -1,13 +1,15 @@
-"""A reply in progress: a backend's text, read into reasoning, content and calls."""
+"""A reply in progress, in the events that every protocol writes."""
 
 import secrets
-from collections import deque
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from partywall.core.conversation import Message, ToolCall
+from partywall.core.conversation import Message, SignedReasoning, ToolCall
 from partywall.core.jobs import Delta, Event, Generation, Logprob, Usage, total_usage
+from partywall.core.relay import RelayedEvent
 from partywall.core.replies import (
     CallArguments,
     CallStart,
@@ -20,6 +22,7 @@ from partywall.core.replies import (
 )
 from partywall.serving.catalog import ServedGenerator
 from partywall.text.reply import Piece, ReplyReader
+from partywall.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +33,55 @@ class WholeChoice:
     end: ReplyEnd
 
 
-class Reply:
+class Reply(ABC):
     """Iterate over it for the events of all its choices, or `collect` them. A failure raises."""
+
+    model: str
+    vocabulary: Vocabulary  # of its logprobs, so a reply that can have none has none
+
+    @property
+    @abstractmethod
+    def usage(self) -> Usage:
+        """So far. Some backends give their counts only at the end."""
+
+    @abstractmethod
+    async def __anext__(self) -> ReplyEvent: ...
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def collect(self) -> list[WholeChoice]:
+        deltas: defaultdict[int, list[ReplyDelta]] = defaultdict(list)
+        choices = {}
+        async for event in self:
+            if isinstance(event, ReplyDelta):
+                deltas[event.choice].append(event)
+            else:
+                choices[event.choice] = _whole(deltas[event.choice], event)
+        return [choices[index] for index in range(len(choices))]
+
+
+class RelayedReply(Reply):
+    """A provider's, which comes already read."""
+
+    def __init__(self, model: str, first: RelayedEvent, rest: AsyncIterator[RelayedEvent]) -> None:
+        self.model = model
+        self._first: RelayedEvent | None = first
+        self._rest = rest
+        self._usage = first.usage
+
+    @property
+    def usage(self) -> Usage:
+        return self._usage
+
+    async def __anext__(self) -> ReplyEvent:
+        relayed, self._first = self._first or await anext(self._rest), None
+        self._usage = relayed.usage
+        return relayed.event
+
+
+class TokenReply(Reply):
+    """A generator's text, read into reasoning, content and calls."""
 
     def __init__(
         self,
@@ -53,26 +103,12 @@ class Reply:
 
     @property
     def usage(self) -> Usage:
-        """So far. Some engines give the count of cached tokens only at the end."""
         return total_usage(self._job, self._usage)
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> ReplyEvent:
         while not self._unread:
             self._unread += self._read(await anext(self._rest))
         return self._unread.popleft()
-
-    async def collect(self) -> list[WholeChoice]:
-        deltas: list[list[ReplyDelta]] = [[] for _ in range(self._job.choices)]
-        choices = {}
-        async for event in self:
-            if isinstance(event, ReplyDelta):
-                deltas[event.choice].append(event)
-            else:
-                choices[event.choice] = _whole(deltas[event.choice], event)
-        return [choices[index] for index in range(len(deltas))]
 
     def _read(self, event: Event) -> Iterator[ReplyEvent]:
         index = event.choice
@@ -99,7 +135,7 @@ class Reply:
 
 def as_message(parts: Iterable[ReplyPart]) -> Message:
     """The assistant's turn that these parts come to."""
-    content, reasoning = [], []
+    content, reasoning, signed = [], [], []
     calls: list[tuple[CallStart, list[str]]] = []
     for part in parts:
         match part:
@@ -107,12 +143,20 @@ def as_message(parts: Iterable[ReplyPart]) -> Message:
                 content.append(part.text)
             case Reasoning():
                 reasoning.append(part.text)
+            case SignedReasoning():
+                signed.append(part)
             case CallStart():
                 calls.append((part, []))
             case CallArguments():
                 calls[-1][1].append(part.text)
     tool_calls = tuple(ToolCall(start.id, start.name, "".join(arguments)) for start, arguments in calls)
-    return Message("assistant", "".join(content), reasoning="".join(reasoning), tool_calls=tool_calls)
+    return Message(
+        "assistant",
+        "".join(content),
+        reasoning="".join(reasoning),
+        tool_calls=tool_calls,
+        signed_reasoning=tuple(signed),
+    )
 
 
 def _whole(deltas: Sequence[ReplyDelta], end: ReplyEnd) -> WholeChoice:

@@ -9,7 +9,7 @@ from partywall.core.errors import InvalidRequest
 from partywall.core.tokens import Tokens
 from partywall.core.truncation import Truncation, fit
 from partywall.serving import chat
-from partywall.serving.catalog import ServedModel, ServedPooler
+from partywall.serving.catalog import ServedPooler, TokenizedModel
 from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
 from partywall.serving.quota import TOKEN_BYTES
@@ -29,7 +29,7 @@ class Tokenizing:
     async def encode(
         self,
         context: RequestContext,
-        model: ServedModel,
+        model: TokenizedModel,
         source: Conversation | PlainText,
         truncation: Truncation,
         *,
@@ -55,7 +55,7 @@ class Tokenizing:
         async with self._gate.metered(context, model):
             return await context.offload(encode)
 
-    async def decode(self, context: RequestContext, model: ServedModel, ids: Sequence[int]) -> str:
+    async def decode(self, context: RequestContext, model: TokenizedModel, ids: Sequence[int]) -> str:
         def decode() -> str:
             if len(ids) > (most := model.tokenizer.most_tokens):
                 raise InvalidRequest(f"tokens may have at most {most} items.", param="tokens")
@@ -67,7 +67,7 @@ class Tokenizing:
             return await context.offload(decode)
 
 
-def _encode_text(model: ServedModel, source: PlainText) -> Tokens:
+def _encode_text(model: TokenizedModel, source: PlainText) -> Tokens:
     if isinstance(model, ServedPooler):
         if source.add_special_tokens:
             return model.roles.encode(source.text, source.pair)

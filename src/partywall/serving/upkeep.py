@@ -3,20 +3,25 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
+from typing import TypeVar
 
 from partywall.core.errors import SetupError, Unavailable
+from partywall.core.prefixes import SharedPrefix
+from partywall.core.relay import MessagePrefix
 from partywall.core.scope import TenantPolicy
-from partywall.serving.catalog import Catalog, ServedGenerator, ServedModel
+from partywall.serving.catalog import Catalog, HostedChat, ServedGenerator, ServedModel
 from partywall.tenancy import erasure
 from partywall.tenancy.service import Tenancy
 
 log = logging.getLogger(__name__)
 
 TENDING_SECONDS = 10  # a template may write today's date into a prefix
+
+PrefixT = TypeVar("PrefixT", SharedPrefix, MessagePrefix)
 
 
 class Upkeep:
@@ -70,6 +75,7 @@ class Upkeep:
         async with self._tending:
             self._policies.pop(model, None)
             self._catalog.prefixes.pop(model, None)
+            self._catalog.message_prefixes.pop(model, None)
             await model.backend.close()
 
     async def _on_change(self) -> None:
@@ -130,16 +136,29 @@ class Upkeep:
 
     async def _set_prefixes(self, model: ServedModel) -> bool:
         """Returns whether they had changed."""
-        if not isinstance(model, ServedGenerator):
-            return False
-        declared = [await asyncio.to_thread(prefix.encode) for prefix in model.prefixes]
+        if isinstance(model, HostedChat):
+            return await self._declare(
+                model, model.prefixes, self._catalog.message_prefixes, model.backend.set_prefixes
+            )
+        if isinstance(model, ServedGenerator):
+            encoded = [await asyncio.to_thread(prefix.encode) for prefix in model.prefixes]
+            return await self._declare(model, encoded, self._catalog.prefixes, model.backend.set_prefixes)
+        return False
+
+    async def _declare(
+        self,
+        model: ServedModel,
+        declared: Sequence[PrefixT],
+        known: dict[ServedModel, list[PrefixT]],
+        tell: Callable[[Sequence[PrefixT]], Awaitable[None]],
+    ) -> bool:
         prefixes = [
             replace(each, audience=each.audience and each.audience - self._erased) for each in declared
         ]
-        if prefixes == self._catalog.prefixes.get(model):
+        if prefixes == known.get(model):
             return False
-        await model.backend.set_prefixes([each for each in prefixes if each.audience != frozenset()])
-        self._catalog.prefixes[model] = prefixes
+        await tell([each for each in prefixes if each.audience != frozenset()])
+        known[model] = prefixes
         return True
 
     def _orphans(self, model: ServedModel, name: str) -> int:

@@ -5,7 +5,7 @@ from sqlalchemy import JSON, BigInteger, Column, Double, Index, Integer, LargeBi
 # There are two histories. An earlier release refuses a store that is ahead of it in the first, so a table
 # that such a release can do without is added in the second, and both releases can share one store.
 HEAD = "0001"
-ADDITIONS_HEAD = "0001"
+ADDITIONS_HEAD = "0002"
 
 metadata = MetaData()
 
@@ -74,6 +74,7 @@ usage = Table(
     Column("cached_tokens", BigInteger, nullable=False),
     Column("output_tokens", BigInteger, nullable=False),
     Column("outcome", String, nullable=False),
+    Column("cache_write_tokens", BigInteger, nullable=False, server_default="0"),
     sqlite_with_rowid=False,
 )
 
@@ -96,6 +97,14 @@ leases = Table(
     metadata,
     Column("name", String, primary_key=True),
     Column("holder", String, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)
+
+passes = Table(
+    "passes",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("evidence", JSON, nullable=False),
     Column("expires_at", Double, nullable=False),
 )
 

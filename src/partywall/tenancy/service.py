@@ -7,6 +7,7 @@ from dataclasses import asdict
 from partywall.config.server import ServerConfig
 from partywall.core.errors import RateLimited
 from partywall.core.jobs import Job
+from partywall.core.relay import Relayed
 from partywall.core.scope import Narrowing
 from partywall.tenancy.alerts import AlertRecord
 from partywall.tenancy.directory import Directory
@@ -32,7 +33,7 @@ class Tenancy:
         self.monitor = ProbeMonitor(config.monitor)
         self.traffic = Traffic()
 
-    def watch(self, job: Job, narrowing: Narrowing, model: str) -> None:
+    def watch(self, job: Job | Relayed, narrowing: Narrowing, model: str) -> None:
         """Show a job to the probe monitor. Raises if the monitor throttles it."""
         verdict = self.monitor.observe(job, narrowing, time.monotonic())
         for found in verdict.alerts:

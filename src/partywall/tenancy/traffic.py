@@ -19,6 +19,7 @@ class Served:
     prompt_tokens: int = 0
     cacheable_tokens: int = 0  # the prompt tokens of generations; an encoder has no cache to hit
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
     output_tokens: int = 0
 
 
@@ -55,6 +56,7 @@ class Traffic:
         served.prompt_tokens += record.prompt_tokens
         served.cacheable_tokens += record.prompt_tokens if cacheable else 0
         served.cached_tokens += record.cached_tokens
+        served.cache_write_tokens += record.cache_write_tokens
         served.output_tokens += record.output_tokens
 
     def latencies(self, model: str) -> Latencies:

@@ -13,7 +13,7 @@ Outcome = Literal["completed", "aborted", "failed"]
 Period = Literal["total", "month", "day", "hour"]
 
 _TOKENS = ("prompt_tokens", "cached_tokens", "output_tokens")
-_COUNTS = ("requests", *_TOKENS, "aborted", "failed")
+_COUNTS = ("requests", *_TOKENS, "aborted", "failed", "cache_write_tokens")
 _PERIOD_LENGTH = {"total": 0, "month": len("2026-03"), "day": len("2026-03-31"), "hour": len("2026-03-31T12")}
 
 
@@ -27,6 +27,9 @@ class UsageRecord(NamedTuple):
     cached_tokens: int  # of the prompt's
     output_tokens: int
     outcome: Outcome
+    cache_write_tokens: int = (
+        0  # of the prompt's. Last, as programs may read the other columns by their place
+    )
 
 
 def write_usage(store: Store, records: Sequence[UsageRecord]) -> None:
@@ -81,7 +84,8 @@ class UsageReport:
         )
         tokens = [func.sum(usage.c[name]) for name in _TOKENS]
         outcomes = [func.count(case((usage.c.outcome == name, 1))) for name in ("aborted", "failed")]
-        query = select(*groups, func.count(), *tokens, *outcomes).where(*self._chosen).group_by(*groups)
+        sums = [func.count(), *tokens, *outcomes, func.sum(usage.c.cache_write_tokens)]
+        query = select(*groups, *sums).where(*self._chosen).group_by(*groups)
         totals: dict[tuple[str, ...], list[int]] = {}
         with self._database.read() as connection:
             for steps, tenant, model, *counts in connection.execute(query):

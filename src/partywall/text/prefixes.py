@@ -1,12 +1,14 @@
-"""Turns a declared prefix into the tokens with which applications' requests really begin."""
+"""Turns a declared prefix into the tokens or the messages with which applications' requests really begin."""
 
 from collections.abc import Sequence
 from itertools import takewhile
 
 from partywall.config.files import read_text
-from partywall.config.models import PrefixConfig
+from partywall.config.models import MessageConfig, PrefixConfig
+from partywall.core.conversation import Message, Tool
 from partywall.core.errors import InvalidRequest, SetupError
 from partywall.core.prefixes import SharedPrefix
+from partywall.core.relay import MessagePrefix
 from partywall.text.system_messages import TemplateMessage
 from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
@@ -19,6 +21,26 @@ def prefix_text(config: PrefixConfig) -> str | None:
     if text is not None and not text.strip():
         raise SetupError(f"the shared prefix {config.file or 'text'} is empty")
     return text
+
+
+def message_prefix(config: PrefixConfig) -> MessagePrefix:
+    """For a provider. The prefix has a role, or messages."""
+    messages = config.messages or []
+    if config.role:
+        messages = [MessageConfig(role=config.role, content=prefix_text(config) or "")]
+    functions = [tool.function for tool in config.tools or ()]
+    return MessagePrefix(
+        tuple(Message(each.role, each.content, each.name) for each in messages),
+        tuple(
+            Tool(each.name, each.description or "", each.parameters or {}, bool(each.strict))
+            for each in functions
+        ),
+        _audience(config),
+    )
+
+
+def _audience(config: PrefixConfig) -> frozenset[str] | None:
+    return None if config.audience == "all" else frozenset(config.audience)
 
 
 class DeclaredPrefix:
@@ -40,7 +62,7 @@ class DeclaredPrefix:
             ids = self._encode_chat([{"role": config.role, "content": self._text}])
         else:
             ids = self._tokenizer.encode_raw(self._text or "").ids
-        return SharedPrefix(ids, None if config.audience == "all" else frozenset(config.audience))
+        return SharedPrefix(ids, _audience(config))
 
     def _encode_chat(self, messages: Sequence[TemplateMessage]) -> tuple[int, ...]:
         """Templates frame a message by what follows it, so keep what two continuations have in common."""

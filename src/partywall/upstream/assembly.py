@@ -64,7 +64,7 @@ def open_upstream(
         Verifier(driver, prober, task),
         leases=Leases(store, LEASE_TTL) if generates else None,
         may_have_plugin=generates and upstream.kind == "vllm",
-        alert=lambda kind, message: alert(kind, f"{config.name}: {message}"),
+        alert=alert,
     )
     backend = UpstreamGenerator if generates else UpstreamPooler
     return backend(config.name, fleet, driver, capacity, config.max_queue or DEFAULT_MAX_QUEUE)

@@ -19,6 +19,7 @@ _SERVED = {
     "generation_tokens": ("output_tokens", "Output tokens."),
     "prefix_cache_queries": ("cacheable_tokens", "Prompt tokens looked up in the cache."),
     "prefix_cache_hits": ("cached_tokens", "Prompt tokens found in the cache."),
+    "prefix_cache_writes": ("cache_write_tokens", "Prompt tokens that a provider charged for caching."),
 }
 _LOAD = {
     "num_requests_running": ("running", "Work that the backend is running."),

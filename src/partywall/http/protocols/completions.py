@@ -27,7 +27,7 @@ from partywall.http.transport.json_response import Json
 from partywall.http.transport.wire import Ids
 from partywall.serving.completions import Echo
 from partywall.serving.context import RequestContext
-from partywall.serving.reply import Reply, WholeChoice
+from partywall.serving.reply import TokenReply, WholeChoice
 from partywall.serving.services import Serving
 from partywall.text.vocabulary import count_characters
 
@@ -84,8 +84,9 @@ async def complete(serving: Serving, context: RequestContext, request: Completio
 
 
 class _ChoiceWriter:
-    def __init__(self, request: CompletionRequest, reply: Reply, echo: Echo, prompt: int) -> None:
+    def __init__(self, request: CompletionRequest, reply: TokenReply, echo: Echo, prompt: int) -> None:
         self._request = request
+        self._reply = reply
         self._vocabulary = reply.vocabulary
         self._first_id = reply.prompts[prompt].tokens.ids[0]
         self._echo: Echo | None = echo if request.echo else None  # until it is written
@@ -105,7 +106,7 @@ class _ChoiceWriter:
     def whole(self, whole: WholeChoice) -> Json:
         choice = self._choice(whole.end.choice, whole.message.content, whole.logprobs, whole.prompt_logprobs)
         if (alternatives := self._request.prompt_logprobs) is not None:
-            choice["prompt_logprobs"] = prompt_logprobs(self._vocabulary, whole.prompt_logprobs, alternatives)
+            choice["prompt_logprobs"] = prompt_logprobs(self._reply, whole.prompt_logprobs, alternatives)
         return choice | {"finish_reason": whole.end.reason}
 
     def _choice(self, index: int, text: str, output: Sequence[Logprob], prompt: Sequence[Logprob]) -> Json:

@@ -64,7 +64,7 @@ class TokenizerQuery(Wire):
 
 async def tokenize(serving: Serving, context: RequestContext, request: TokenizeRequest) -> Response:
     """The tokens that the model would be given."""
-    model = serving.catalog.find(context.caller, request.model)
+    model = serving.catalog.tokenized(context.caller, request.model)
     source, pad = await context.offload(request.source), request.padding == "max_length"
     tokens = await serving.tokenizing.encode(context, model, source, request.cutting, pad=pad)
 
@@ -85,7 +85,7 @@ async def tokenize(serving: Serving, context: RequestContext, request: TokenizeR
 
 async def detokenize(serving: Serving, context: RequestContext, request: DetokenizeRequest) -> Response:
     """The text of some tokens."""
-    model = serving.catalog.find(context.caller, request.model)
+    model = serving.catalog.tokenized(context.caller, request.model)
     return JSONResponse({"prompt": await serving.tokenizing.decode(context, model, request.tokens)})
 
 
@@ -93,7 +93,7 @@ async def tokenizer_info(serving: Serving, context: RequestContext, query: Token
     """A model's special tokens and chat template. Unnamed, the only model, or the only one that generates."""
     catalog, caller = serving.catalog, context.caller
     generates = query.model is None and catalog.visible(caller, ["generate"])
-    model = catalog.find(caller, query.model, ["generate"] if generates else ())
+    model = catalog.tokenized(caller, query.model, ["generate"] if generates else ())
     template = model.template if isinstance(model, ServedGenerator) else None
     return JSONResponse(
         {

@@ -27,6 +27,7 @@ _STATUSES: list[tuple[type[PartywallError], int, str]] = [
     (errors.BodyTooLarge, 413, "invalid_request_error"),
     (errors.UnsupportedEncoding, 415, "invalid_request_error"),
     (errors.RateLimited, 429, "rate_limit_error"),
+    (errors.UpstreamTimeout, 504, "server_error"),
     (errors.UpstreamFault, 502, "server_error"),
     (errors.Unavailable, 503, "server_error"),
     (PartywallError, 500, "server_error"),

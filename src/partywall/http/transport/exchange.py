@@ -35,6 +35,8 @@ class Exchange:
                 headers |= context.permit.headers()
             if context.cut_tokens:
                 headers["x-partywall-truncated"] = str(context.cut_tokens)
+            if context.marked:
+                headers["x-partywall-marker"] = ", ".join(context.marked)
             if context.fields.ignored:
                 headers["x-partywall-ignored"] = _ignored(context.fields)
         return headers

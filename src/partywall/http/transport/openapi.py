@@ -23,8 +23,9 @@ _FAILURES = {
     415: "The body's Content-Encoding is not supported.",
     429: "The tenant is at one of its limits.",
     500: "The server failed on this request.",
-    502: "The model's engine failed.",
+    502: "The model's engine or provider failed.",
     503: "The server can't take the request now.",
+    504: "The model's provider took too long.",
 }
 _TEXT, _NUMBER = {"type": "string"}, {"type": "integer"}
 _TENANT = {
@@ -40,6 +41,7 @@ _HEADERS = {
 _DISCLOSURES = {
     "x-partywall-truncated": {"description": "Tokens cut, if any.", "schema": _NUMBER},
     "x-partywall-ignored": {"description": "The fields that were ignored, if any.", "schema": _TEXT},
+    "x-partywall-marker": {"description": "What got a marker, for a provider.", "schema": _TEXT},
 }
 _RETRY = {"retry-after": {"description": "In seconds.", "required": True, "schema": _NUMBER}}
 

@@ -3,10 +3,12 @@
 import hmac
 import random
 import secrets
+import zlib
 from collections.abc import Sequence
 
 from partywall.config.monitor import MonitorConfig
-from partywall.core.jobs import Generation, Job
+from partywall.core.jobs import Generation, Job, Pooling
+from partywall.core.relay import Relayed, RelayedChat, texts_of
 from partywall.core.scope import Narrowing
 from partywall.core.tokens import Tokens
 from partywall.tenancy.monitor.alerts import Alert, Observation, Pattern
@@ -20,6 +22,7 @@ SAMPLED_PROMPTS = 8
 QUIET_SECONDS = 600.0  # between two alerts for one sender and pattern
 MAX_NAMED_ALERTS = 16  # in that time; past it, alerts name only the tenant
 MAX_USER_CHARACTERS = 64
+MAX_RELAYED_CHARACTERS = 65_536  # the last of a provider's prompt, which are split into words
 
 _NOTHING = Observation()
 
@@ -31,7 +34,7 @@ class ProbeMonitor:
         self._key = key or secrets.token_bytes(32)
         self._watches: dict[str, _Watch] = {}
 
-    def observe(self, job: Job, narrowing: Narrowing, now: float) -> Observation:
+    def observe(self, job: Job | Relayed, narrowing: Narrowing, now: float) -> Observation:
         """Look at an admitted job. `now` is in seconds, on a clock that doesn't go back."""
         if not self._config.enabled:
             return _NOTHING
@@ -40,9 +43,14 @@ class ProbeMonitor:
                 prompt.tokens for prompt in job.prompts if prompt.max_tokens <= self._config.tiny_output
             ]
             sampled = SAMPLED_PROMPTS
-        else:
+        elif isinstance(job, Pooling):
             # Like inputs in one batch are what reranking and indexing look like, so a batch counts once.
             inputs, sampled = job.inputs, 1
+        elif isinstance(job, RelayedChat):
+            is_tiny = job.max_tokens <= self._config.tiny_output
+            inputs, sampled = [_as_words(" ".join(texts_of(job)))] if is_tiny else [], 1
+        else:
+            inputs, sampled = [_as_words(secrets.choice(job.texts))], 1
         if not inputs:
             return _NOTHING
         tenant = job.scope.tenant.name
@@ -124,6 +132,12 @@ class _Watch:
             return trail.throttled_until - now
         trail.throttled_until = now + 60 / self._config.throttle_rpm
         return None
+
+
+def _as_words(text: str) -> Tokens:
+    """Words stand in for the tokens of a provider, whose tokenizer we don't have."""
+    words = text[-MAX_RELAYED_CHARACTERS:].split() or [""]
+    return Tokens.from_ids([zlib.crc32(word.encode()) for word in words])
 
 
 def _unpadded(tokens: Tokens) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ async def complete_chat(serving: Serving, context: RequestContext, request: Chat
         prompt_logprobs=request.prompt_logprobs,
     )
     reply = await serving.chat.reply(context, conversation, settings)
-    writer = ChatWriter(reply.vocabulary, settings)
+    writer = ChatWriter(reply, settings)
     if request.stream:
         head = head_of(context, reply, "chatcmpl", "chat.completion.chunk")
         return streamed_reply(context, request, reply, head, writer.chunks)

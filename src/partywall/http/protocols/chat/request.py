@@ -10,6 +10,7 @@ from partywall.core.conversation import Conversation, Message, NamedTool, Speake
 from partywall.http.protocols.common.choices import ChoicesRequest
 from partywall.http.protocols.common.content import (
     Effort,
+    ImagePart,
     JsonArguments,
     MediaPart,
     Parts,
@@ -18,10 +19,12 @@ from partywall.http.protocols.common.content import (
     TextPart,
     ThinkingConfig,
     ToolName,
+    images_of,
     reasoning_settings,
     text_of,
 )
 from partywall.http.protocols.common.generation import Alternatives
+from partywall.http.protocols.common.thinking import RedactedThinkingBlock, ThinkingBlock, signed_reasoning_of
 from partywall.http.transport.wire import ByType, Label, Wire
 from partywall.serving.chat import MAX_MESSAGES, MAX_TOOLS
 from partywall.text.schemas import Schema
@@ -48,17 +51,19 @@ class ChatMessage(Wire):
     never_hints = {"function_call", "audio", "images", "prefix", "partial"}  # the last two ask to continue it
 
     role: Speaker
-    content: str | Parts[Annotated[TextPart | RefusalPart | MediaPart, ByType()]] | None = None
+    content: str | Parts[Annotated[TextPart | RefusalPart | ImagePart | MediaPart, ByType()]] | None = None
     refusal: str | None = None
     name: Label | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking_blocks: Parts[Annotated[ThinkingBlock | RedactedThinkingBlock, ByType()]] = []
     tool_calls: Parts[ChatToolCall] = []
     tool_call_id: Label | None = None
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
-        is_reply = self.tool_calls or self.reasoning_content or self.reasoning or self.refusal
+        has_reasoning = self.reasoning_content or self.reasoning or self.thinking_blocks
+        is_reply = self.tool_calls or has_reasoning or self.refusal
         if self.role != "assistant" and is_reply:
             raise ValueError("only an assistant's message has tool_calls, reasoning or a refusal")
         if self.content is None and not is_reply:
@@ -79,6 +84,8 @@ class ChatMessage(Wire):
                 ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls
             ),
             tool_call_id=self.tool_call_id,
+            images=images_of(self.content),
+            signed_reasoning=signed_reasoning_of(self.thinking_blocks),
         )
 
 

@@ -1,13 +1,23 @@
 """Writes a chat reply, whole or in chunks."""
 
 from collections.abc import Sequence
+from itertools import count
 from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from partywall.core.conversation import GenerationSettings
+from partywall.core.conversation import GenerationSettings, SignedReasoning
 from partywall.core.jobs import Logprob
-from partywall.core.replies import CallArguments, CallStart, Reasoning, ReplyDelta, ReplyEnd, ReplyEvent, Text
+from partywall.core.replies import (
+    CallArguments,
+    CallStart,
+    EndReason,
+    Reasoning,
+    ReplyDelta,
+    ReplyEnd,
+    ReplyEvent,
+    Text,
+)
 from partywall.http.protocols.common.choices import ChoiceChunk, ChoicesReply, ChoicesUsage
 from partywall.http.protocols.common.logprobs import (
     PromptLogprobs,
@@ -15,25 +25,24 @@ from partywall.http.protocols.common.logprobs import (
     prompt_logprobs,
     token_logprobs,
 )
+from partywall.http.protocols.common.thinking import RedactedThinkingContent, ThinkingContent, thinking_block
 from partywall.http.transport.json_response import Json
-from partywall.serving.reply import WholeChoice
-from partywall.text.vocabulary import Vocabulary
+from partywall.serving.reply import Reply, WholeChoice
 
 _REASONING_KEYS = ("reasoning_content", "reasoning")  # clients read one or the other
 
 
 class ChatWriter:
-    def __init__(self, vocabulary: Vocabulary, settings: GenerationSettings) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, reply: Reply, settings: GenerationSettings) -> None:
+        self._reply = reply
         self._settings = settings
         self._calls: dict[int, int] = {}  # how many each choice has begun, once it has had a chunk
+        self._thinking_blocks = count()
 
     def whole(self, choices: Sequence[WholeChoice]) -> Json:
         body: Json = {"choices": [self._whole(choice) for choice in choices]}
         if (alternatives := self._settings.prompt_logprobs) is not None:
-            body["prompt_logprobs"] = prompt_logprobs(
-                self._vocabulary, choices[0].prompt_logprobs, alternatives
-            )
+            body["prompt_logprobs"] = prompt_logprobs(self._reply, choices[0].prompt_logprobs, alternatives)
         return body
 
     def chunks(self, event: ReplyEvent) -> list[ChoiceChunk]:
@@ -54,6 +63,8 @@ class ChatWriter:
         message: Json = {"role": "assistant", "content": reply.content, "refusal": None}
         if reply.reasoning:
             message |= dict.fromkeys(_REASONING_KEYS, reply.reasoning)
+        if reply.signed_reasoning:
+            message["thinking_blocks"] = [thinking_block(signed) for signed in reply.signed_reasoning]
         if reply.tool_calls:
             message["content"] = reply.content or None
             message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
@@ -73,6 +84,9 @@ class ChatWriter:
                     delta["content"] = delta.get("content", "") + text
                 case Reasoning(text):
                     delta |= dict.fromkeys(_REASONING_KEYS, delta.get("reasoning", "") + text)
+                case SignedReasoning():  # clients join the items of a list by their index
+                    block = {"index": next(self._thinking_blocks), **thinking_block(part)}
+                    delta.setdefault("thinking_blocks", []).append(block)
                 case CallStart():
                     delta.setdefault("tool_calls", []).append(
                         {"index": calls, **_call(part.id, part.name, "")}
@@ -87,7 +101,7 @@ class ChatWriter:
         if self._settings.logprobs is None:
             return None
         return {
-            "content": token_logprobs(self._vocabulary, logprobs, self._settings.logprobs),
+            "content": token_logprobs(self._reply, logprobs, self._settings.logprobs),
             "refusal": None,
         }
 
@@ -100,9 +114,6 @@ def _generated(delta: Json, logprobs: Json | None) -> list[Any]:
     texts = [delta.get(key, "") for key in ("content", *_REASONING_KEYS)]
     arguments = [call["function"]["arguments"] for call in delta.get("tool_calls", ())]
     return [*filter(None, texts), *arguments, *([logprobs["content"]] if logprobs else ())]
-
-
-FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class ChatLogprobs(TypedDict):
@@ -127,6 +138,7 @@ class ReplyMessage(TypedDict):
     refusal: None
     reasoning_content: NotRequired[str]
     reasoning: NotRequired[str]
+    thinking_blocks: NotRequired[list[ThinkingContent | RedactedThinkingContent]]
     tool_calls: NotRequired[list[ReplyToolCall]]
 
 
@@ -134,7 +146,7 @@ class ChatChoice(TypedDict):
     index: int
     message: ReplyMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason
+    finish_reason: EndReason
 
 
 class ChatCompletion(ChoicesReply):
@@ -161,6 +173,7 @@ class MessageDelta(TypedDict, total=False):
     content: str
     reasoning_content: str
     reasoning: str
+    thinking_blocks: list[dict[str, Any]]
     tool_calls: list[ToolCallDelta]
 
 
@@ -168,7 +181,7 @@ class ChatChunkChoice(TypedDict):
     index: int
     delta: MessageDelta
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: EndReason | None
 
 
 class ChatCompletionChunk(ChoicesReply):

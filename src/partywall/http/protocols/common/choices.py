@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NotRequired, Self
 
 import orjson
 from pydantic import Field, field_validator, model_validator
@@ -42,7 +42,11 @@ class NamedSchema(Wire):
     name: Label = ""
     description: str = ""
     definition: Schema = Field(alias="schema")
-    strict: Any = True  # a schema is always enforced
+    strict: Any = True
+
+    @property
+    def output_format(self) -> JsonOutput:
+        return JsonOutput(self.definition, strict="strict" in self.model_fields_set and self.strict is True)
 
     def report(self, context: RequestContext, place: Place = ()) -> None:
         super().report(context, place)
@@ -120,7 +124,7 @@ class ChoicesRequest(GenerationRequest):
         if self.structured_outputs:
             return self.structured_outputs.output_format
         if isinstance(self.response_format, SchemaFormat):
-            return JsonOutput(self.response_format.json_schema.definition)
+            return self.response_format.json_schema.output_format
         return JsonOutput() if isinstance(self.response_format, ObjectFormat) else None
 
     @property
@@ -131,6 +135,7 @@ class ChoicesRequest(GenerationRequest):
 
 class PromptTokensDetails(TypedDict):
     cached_tokens: int
+    cache_write_tokens: NotRequired[int]
 
 
 class ChoicesUsage(TypedDict):
@@ -194,9 +199,12 @@ def streamed_reply(
 
 
 def _usage(usage: Usage) -> ChoicesUsage:
+    details: PromptTokensDetails = {"cached_tokens": usage.cached_tokens}
+    if usage.cache_write_tokens:
+        details["cache_write_tokens"] = usage.cache_write_tokens
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens_details": details,
     }

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
-from partywall.core.conversation import ReasoningSettings
+from partywall.core.conversation import Image, ReasoningSettings
 from partywall.http.transport.shape import check_shape
 from partywall.http.transport.wire import Place, Wire, exact_name
 from partywall.serving.context import RequestContext
@@ -45,15 +45,52 @@ class RefusalPart(Wire):
     text: str = Field(alias="refusal")
 
 
+ImageDetail = Literal["auto", "low", "high", "original"]
+
+
+class ImageUrl(Wire):
+    url: str
+    detail: ImageDetail | None = None
+
+
+class ImageSource(Wire):
+    """Anthropic's. Any but one of the type base64 is refused, once the model is known."""
+
+    echoed = True
+
+    type: str = ""
+    media_type: str = ""
+    data: str = ""
+
+
+class ImagePart(Wire):
+    """In any protocol's spelling."""
+
+    echoed = True
+
+    type: Literal["image", "image_url", "input_image"]
+    image_url: str | ImageUrl = ""
+    source: ImageSource = ImageSource()
+    detail: ImageDetail | None = None
+
+    def report(self, context: RequestContext, place: Place = ()) -> None:
+        super().report(context, place)
+        context.fields.images.append(exact_name(place))
+
+    def image(self, offset: int) -> Image:
+        if self.source.type == "base64":
+            return Image(f"data:{self.source.media_type};base64,{self.source.data}", offset)
+        if isinstance(self.image_url, ImageUrl):
+            return Image(self.image_url.url, offset, self.image_url.detail)
+        return Image(self.image_url, offset, self.detail)
+
+
 class MediaPart(Wire):
     """Known only so that its refusal can say why."""
 
     echoed = True
 
     type: Literal[
-        "image",
-        "image_url",
-        "input_image",
         "audio_url",
         "input_audio",
         "video_url",
@@ -64,7 +101,7 @@ class MediaPart(Wire):
     ]
 
     def report(self, context: RequestContext, place: Place = ()) -> None:
-        kinds = {"image": "images", "audio": "audio", "video": "video"}
+        kinds = {"audio": "audio", "video": "video"}
         kind = next((plural for word, plural in kinds.items() if word in self.type), "files")
         context.fields.refuse(
             exact_name(place), f"{exact_name(place)}: this model takes no {kind}, only text."
@@ -75,6 +112,17 @@ def text_of(content: str | Sequence[Wire] | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     return "\n".join(part.text for part in content if isinstance(part, TextPart | RefusalPart))
+
+
+def images_of(content: str | Sequence[Wire] | None) -> tuple[Image, ...]:
+    """Each with its place in what `text_of` gives."""
+    images, next_text = [], 0
+    for part in () if content is None or isinstance(content, str) else content:
+        if isinstance(part, ImagePart):
+            images.append(part.image(next_text))
+        elif isinstance(part, TextPart | RefusalPart):
+            next_text += len(part.text) + len("\n")
+    return tuple(images)
 
 
 class ThinkingConfig(Wire):

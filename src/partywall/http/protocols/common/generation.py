@@ -83,6 +83,7 @@ class GenerationRequest(ModelRequest):
             ignore_eos=self.ignore_eos,
             stop=(stop,) if isinstance(stop, str) else tuple(stop or ()),
             stop_token_ids=frozenset(self.stop_token_ids),
+            stated=frozenset(self.model_fields_set),
         )
         return GenerationSettings(
             model=self.model,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing_extensions import TypedDict
 
 from partywall.core.jobs import Logprob
-from partywall.text.vocabulary import Vocabulary
+from partywall.serving.reply import Reply
 
 
 class TopLogprob(TypedDict):
@@ -28,14 +28,12 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]
 """For each token of a prompt but the first, itself and the likeliest others, by id."""
 
 
-def token_logprobs(
-    vocabulary: Vocabulary, logprobs: Sequence[Logprob], alternatives: int
-) -> list[TokenLogprob]:
+def token_logprobs(reply: Reply, logprobs: Sequence[Logprob], alternatives: int) -> list[TokenLogprob]:
     def entry(token_id: int, logprob: float) -> TopLogprob:
         return {
-            "token": vocabulary.label(token_id),
+            "token": reply.vocabulary.label(token_id),
             "logprob": logprob,
-            "bytes": list(vocabulary.visible(token_id)),
+            "bytes": list(reply.vocabulary.visible(token_id)),
         }
 
     return [
@@ -47,7 +45,7 @@ def token_logprobs(
     ]
 
 
-def prompt_logprobs(vocabulary: Vocabulary, logprobs: Sequence[Logprob], alternatives: int) -> PromptLogprobs:
+def prompt_logprobs(reply: Reply, logprobs: Sequence[Logprob], alternatives: int) -> PromptLogprobs:
     """In vLLM's form."""
 
     def position(actual: Logprob) -> dict[str, RankedLogprob]:
@@ -55,7 +53,7 @@ def prompt_logprobs(vocabulary: Vocabulary, logprobs: Sequence[Logprob], alterna
         for rank, (token_id, value) in enumerate(actual.top[:alternatives], 1):
             ranked[token_id] = value, rank
         return {
-            str(token_id): {"logprob": value, "rank": rank, "decoded_token": vocabulary.label(token_id)}
+            str(token_id): {"logprob": value, "rank": rank, "decoded_token": reply.vocabulary.label(token_id)}
             for token_id, (value, rank) in ranked.items()
         }
 

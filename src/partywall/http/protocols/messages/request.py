@@ -21,18 +21,20 @@ from partywall.core.fields import FieldReport
 from partywall.core.scope import Narrowing
 from partywall.http.protocols.common.content import (
     Effort,
+    ImagePart,
     MediaPart,
     Parts,
     TemplateOptions,
     TextPart,
     ThinkingConfig,
     ToolName,
+    images_of,
     reasoning_settings,
     text_of,
 )
 from partywall.http.protocols.common.generation import SAMPLING_FIELDS, GenerationRequest, Stops
 from partywall.http.protocols.common.request import ModelRequest
-from partywall.http.protocols.messages.writer import SIGNATURE
+from partywall.http.protocols.common.thinking import RedactedThinkingBlock, ThinkingBlock, signed_reasoning_of
 from partywall.http.transport.wire import ByType, Label, Place, Wire
 from partywall.serving.chat import MAX_MESSAGES, MAX_TOOLS
 from partywall.serving.context import RequestContext
@@ -40,22 +42,6 @@ from partywall.text.schemas import Schema
 
 _ANTHROPIC_TOOL_TYPE = r"^([a-z][a-z0-9_]{0,40}_[0-9]{8}|mcp_toolset|tool_search_tool_[a-z0-9]{1,10})$"
 _BILLING_HEADER = "x-anthropic-billing-header"
-
-
-class ThinkingBlock(Wire):
-    inert = {"signature": [SIGNATURE, ""]}
-    echoed = True
-
-    type: Literal["thinking"]
-    thinking: str
-
-
-class RedactedThinkingBlock(Wire):
-    """Only the provider that wrote its `data` can read that."""
-
-    echoed = True
-
-    type: Literal["redacted_thinking"]
 
 
 class ToolUseBlock(Wire):
@@ -83,18 +69,21 @@ class ToolResultBlock(Wire):
 
     type: Literal["tool_result"]
     tool_use_id: Label
-    content: str | Parts[Annotated[TextPart | ToolReference | MediaPart, ByType()]] = ""
+    content: str | Parts[Annotated[TextPart | ToolReference | ImagePart | MediaPart, ByType()]] = ""
 
     def message(self) -> Message:
         content = self.content
         if not isinstance(content, str):
-            content = "\n".join(
-                part.tool_name if isinstance(part, ToolReference) else text_of([part]) for part in content
-            )
-        return Message("tool", content, tool_call_id=self.tool_use_id)
+            content = [
+                TextPart(type="text", text=part.tool_name) if isinstance(part, ToolReference) else part
+                for part in content
+            ]
+        return Message("tool", text_of(content), tool_call_id=self.tool_use_id, images=images_of(content))
 
 
-Block = TextPart | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock | MediaPart
+Block = (
+    TextPart | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock | ImagePart | MediaPart
+)
 
 _ROLE_OF_BLOCK = {
     "thinking": "assistant",
@@ -132,13 +121,21 @@ class Turn(Wire):
             # Text on both sides of a call was one text, until the call split it.
             runs = groupby(blocks, lambda block: isinstance(block, TextPart))
             text = "".join(text_of(list(run)) for _, run in runs)
-            yield Message("assistant", text, reasoning=reasoning, tool_calls=tuple(calls))
+            yield Message(
+                "assistant",
+                text,
+                reasoning=reasoning,
+                tool_calls=tuple(calls),
+                images=images_of(blocks),
+                signed_reasoning=signed_reasoning_of(blocks),
+            )
         else:
             for are_results, run in groupby(blocks, lambda block: isinstance(block, ToolResultBlock)):
                 if are_results:
                     yield from (block.message() for block in run if isinstance(block, ToolResultBlock))
                 else:
-                    yield Message(self.role, text_of(list(run)))
+                    parts = list(run)
+                    yield Message(self.role, text_of(parts), images=images_of(parts))
 
 
 class ClientTool(Wire):

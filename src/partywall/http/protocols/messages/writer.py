@@ -5,13 +5,19 @@ from typing import Any, Literal, NotRequired
 import orjson
 from typing_extensions import TypedDict
 
+from partywall.core.conversation import SignedReasoning
 from partywall.core.replies import CallArguments, CallStart, Reasoning, ReplyEnd, ReplyEvent, ReplyPart, Text
+from partywall.http.protocols.common.thinking import (
+    UNSIGNED,
+    RedactedThinkingContent,
+    ThinkingContent,
+    thinking_block,
+)
 from partywall.http.transport.events import ServerEvent, typed_event
 from partywall.http.transport.json_response import Json
 from partywall.serving.reply import Reply
 
 PING = typed_event("ping")
-SIGNATURE = "unsigned"  # clients send back only the thinking that has one
 
 
 class MessageWriter:
@@ -56,6 +62,14 @@ class MessageWriter:
                 self._add_text("text", text)
             case Reasoning(text):
                 self._add_text("thinking", text)
+            case SignedReasoning(None):
+                self._close()
+                self._emit("content_block_start", content_block=thinking_block(part))
+                self._finish({**thinking_block(part)})
+            case SignedReasoning():
+                if self._open != "thinking":  # it was signed and not shown
+                    self._add_text("thinking", "")
+                self._close(part.signature)
             case CallStart():
                 self._close()
                 self._open = part
@@ -70,15 +84,15 @@ class MessageWriter:
         self._texts.append(text)
         self._emit("content_block_delta", text, delta={"type": f"{kind}_delta", kind: text})
 
-    def _close(self) -> None:
+    def _close(self, signature: str = UNSIGNED) -> None:
         opened, text = self._open, "".join(self._texts)
         self._open, self._texts = None, []
         if isinstance(opened, CallStart):
             self._close_call(opened, text)
         elif opened:
             if opened == "thinking":
-                self._emit("content_block_delta", delta={"type": "signature_delta", "signature": SIGNATURE})
-            self._finish(_block(opened, text) | ({"signature": SIGNATURE} if opened == "thinking" else {}))
+                self._emit("content_block_delta", delta={"type": "signature_delta", "signature": signature})
+            self._finish(_block(opened, text) | ({"signature": signature} if opened == "thinking" else {}))
 
     def _close_call(self, call: CallStart, arguments: str) -> None:
         if not _is_object(arguments):  # it was cut or is broken, so it is only what the model wrote
@@ -109,6 +123,8 @@ class MessageWriter:
         if end.reason == "length":
             is_short = self._reply.usage.output_tokens < self._max_tokens
             self._stop["stop_reason"] = "model_context_window_exceeded" if is_short else "max_tokens"
+        elif end.reason == "content_filter":
+            self._stop["stop_reason"] = "refusal"
         elif any(block["type"] == "tool_use" for block in self._blocks):
             self._stop["stop_reason"] = "tool_use"
         elif end.stop_string:
@@ -126,9 +142,9 @@ class MessageWriter:
     def _usage(self) -> Json:
         usage = self._reply.usage
         return {
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens,
             "cache_read_input_tokens": usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
+            "cache_creation_input_tokens": usage.cache_write_tokens,
             "output_tokens": usage.output_tokens,
             "output_tokens_details": None,
             "server_tool_use": None,
@@ -152,12 +168,6 @@ class TextContent(TypedDict):
     citations: list[Any]
 
 
-class ThinkingContent(TypedDict):
-    type: Literal["thinking"]
-    thinking: str
-    signature: str
-
-
 class ToolUseContent(TypedDict):
     type: Literal["tool_use"]
     id: str
@@ -167,7 +177,7 @@ class ToolUseContent(TypedDict):
 
 
 class MessageUsage(TypedDict):
-    """`input_tokens` leaves out those that were read from the cache."""
+    """`input_tokens` leaves out those that were read from the cache, or written to it."""
 
     input_tokens: int
     cache_read_input_tokens: int
@@ -182,7 +192,10 @@ class MessageUsage(TypedDict):
 
 class MessageStop(TypedDict):
     stop_reason: (
-        Literal["end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"] | None
+        Literal[
+            "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use", "refusal"
+        ]
+        | None
     )
     stop_sequence: str | None
     stop_details: None
@@ -194,7 +207,7 @@ class AssistantMessage(MessageStop):
     type: Literal["message"]
     role: Literal["assistant"]
     model: str
-    content: list[TextContent | ThinkingContent | ToolUseContent]
+    content: list[TextContent | ThinkingContent | RedactedThinkingContent | ToolUseContent]
     usage: MessageUsage
 
 
@@ -218,6 +231,6 @@ class MessagesEvent(TypedDict):
     ]
     message: NotRequired[AssistantMessage]
     index: NotRequired[int]
-    content_block: NotRequired[TextContent | ThinkingContent | ToolUseContent]
+    content_block: NotRequired[TextContent | ThinkingContent | RedactedThinkingContent | ToolUseContent]
     delta: NotRequired[BlockDelta | MessageStop]
     usage: NotRequired[MessageUsage]

@@ -1,22 +1,31 @@
 """The items of a request's input, and the messages that they come to."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from partywall.core.conversation import Message, ToolCall
+from pydantic import TypeAdapter
+
+from partywall.core.conversation import Message, SignedReasoning, ToolCall
 from partywall.http.protocols.common.content import (
+    ImagePart,
     JsonArguments,
     MediaPart,
     Parts,
     RefusalPart,
     TextPart,
+    images_of,
     text_of,
 )
 from partywall.http.protocols.responses.tools import CUSTOM_INPUT, full_name
-from partywall.http.transport.wire import ByType, Label, Wire
+from partywall.http.transport.wire import ByType, Label, Place, Wire
+from partywall.serving.context import RequestContext
 from partywall.serving.kept import Reference
 
-Content = str | Parts[Annotated[TextPart | RefusalPart | MediaPart, ByType()]]
+Content = str | Parts[Annotated[TextPart | RefusalPart | ImagePart | MediaPart, ByType()]]
+
+_SIGNED = TypeAdapter(SignedReasoning)
 
 
 class _Item(Wire):
@@ -32,16 +41,37 @@ class MessageItem(_Item):
     content: Content
 
     def message(self) -> Message:
-        return Message(self.role, text_of(self.content))
+        return Message(self.role, text_of(self.content), images=images_of(self.content))
 
 
 class ReasoningItem(_Item):
     type: Literal["reasoning"]
     content: Parts[TextPart] = []
     summary: Parts[TextPart] = []
+    encrypted_content: str = ""
+
+    @cached_property
+    def signed(self) -> tuple[SignedReasoning, ...]:
+        try:
+            return (_SIGNED.validate_json(b64decode(self.encrypted_content)),)
+        except ValueError:  # another server wrote it, or there is none
+            return ()
+
+    def report(self, context: RequestContext, place: Place = ()) -> None:
+        super().report(context, place)
+        if self.signed:
+            context.fields.signatures.add("input.encrypted_content")
+        elif self.encrypted_content:
+            context.fields.ignore("input.encrypted_content")
 
     def message(self) -> Message:
-        return Message("assistant", reasoning=text_of(self.content or self.summary))
+        reasoning = text_of(self.content or self.summary)
+        return Message("assistant", reasoning=reasoning, signed_reasoning=self.signed)
+
+
+def encrypted_content(signed: SignedReasoning) -> str:
+    """Only encoded: the name is OpenAI's. It has the text too, as clients may drop an item's content."""
+    return b64encode(_SIGNED.dump_json(signed)).decode()
 
 
 class _CallItem(_Item):
@@ -76,7 +106,7 @@ class CallOutputItem(_Item):
     output: Content
 
     def message(self) -> Message:
-        return Message("tool", text_of(self.output), tool_call_id=self.call_id)
+        return Message("tool", text_of(self.output), tool_call_id=self.call_id, images=images_of(self.output))
 
 
 class ItemReference(Wire):
@@ -112,7 +142,7 @@ def as_messages(items: Iterable[WholeItem | ItemReference], kept: Mapping[str, M
     turns: list[list[Message]] = []
     for item in items:
         piece = kept[item.id] if isinstance(item, ItemReference) else item.message()
-        if isinstance(item, ReasoningItem) and not piece.reasoning:
+        if isinstance(item, ReasoningItem) and not _has_reasoning(piece):
             continue
         if turns and _continues(turns[-1][-1], piece):
             turns[-1].append(piece)
@@ -121,10 +151,16 @@ def as_messages(items: Iterable[WholeItem | ItemReference], kept: Mapping[str, M
     return [_joined(turn) for turn in turns]
 
 
+def _has_reasoning(piece: Message) -> bool:
+    return bool(piece.reasoning or piece.signed_reasoning)
+
+
 def _continues(last: Message, piece: Message) -> bool:
-    if last.role != "assistant" or piece.role != "assistant" or piece.reasoning:
+    if last.role != "assistant" or piece.role != "assistant":
         return False
-    return bool(piece.tool_calls or last.tool_calls or last.reasoning)
+    if piece.signed_reasoning:  # of which one turn may have several blocks
+        return bool(last.signed_reasoning)
+    return not piece.reasoning and bool(piece.tool_calls or last.tool_calls or _has_reasoning(last))
 
 
 def _joined(turn: list[Message]) -> Message:
@@ -133,6 +169,8 @@ def _joined(turn: list[Message]) -> Message:
     return Message(
         "assistant",
         "".join(piece.content for piece in turn),
-        reasoning=turn[0].reasoning,
+        reasoning="".join(piece.reasoning for piece in turn),
         tool_calls=tuple(call for piece in turn for call in piece.tool_calls),
+        images=tuple(image for piece in turn for image in piece.images),
+        signed_reasoning=tuple(signed for piece in turn for signed in piece.signed_reasoning),
     )

@@ -37,6 +37,7 @@ from partywall.serving.chat import MAX_MESSAGES, MAX_TOOLS
 from partywall.serving.context import RequestContext
 
 _LOGPROBS = "message.output_text.logprobs"
+_ENCRYPTED = "reasoning.encrypted_content"
 
 Summary = Literal["auto", "concise", "detailed"]
 
@@ -90,6 +91,9 @@ class InputTokensRequest(ModelRequest):
     @property
     def spellings(self) -> Mapping[str, str]:
         return {
+            "truncate_prompt_tokens": "truncate_prompt_tokens"
+            if self.truncate_prompt_tokens
+            else "truncation",
             "messages": "input",
             "response_format": "text.format",
             "reasoning_effort": "reasoning.effort",
@@ -103,13 +107,13 @@ class InputTokensRequest(ModelRequest):
 
     def conversation(self, history: Sequence[Message]) -> Conversation:
         text_format = self.text.format
-        schema = text_format.definition if isinstance(text_format, FlatSchemaFormat) else None
+        output = text_format.output_format if isinstance(text_format, FlatSchemaFormat) else JsonOutput()
         return Conversation(
             messages=[Message("system", self.instructions), *history] if self.instructions else history,
             tools=[each.tool for each in self.offered],
             tool_choice=self._choice(),
             parallel_tool_calls=self.parallel_tool_calls,
-            output_format=None if text_format.type == "text" else JsonOutput(schema),
+            output_format=None if text_format.type == "text" else output,
             reasoning=ReasoningSettings(effort=self.reasoning.effort),
             template_options=self.chat_template_kwargs,
         )
@@ -151,7 +155,9 @@ class ResponseRequest(InputTokensRequest, GenerationRequest):
     def report(self, context: RequestContext, place: Place = ()) -> None:
         super().report(context, place)
         for name in self.include:
-            if name != _LOGPROBS:
+            if name == _ENCRYPTED:
+                context.fields.signatures.add(f"include.{name}")
+            elif name != _LOGPROBS:
                 context.fields.ignore(f"include.{name}")
 
     def repeated(self) -> dict[str, Any]:

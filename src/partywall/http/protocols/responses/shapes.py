@@ -30,6 +30,7 @@ class OutputReasoning(_OutputItem):
     type: Literal["reasoning"]
     summary: list[OutputPart]
     content: NotRequired[list[OutputPart]]
+    encrypted_content: NotRequired[str]
 
 
 class _OutputCall(_OutputItem):

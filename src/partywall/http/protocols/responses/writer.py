@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import orjson
 
+from partywall.core.conversation import SignedReasoning
 from partywall.core.errors import PartywallError
 from partywall.core.replies import CallArguments, CallStart, Reasoning, ReplyEnd, ReplyEvent, ReplyPart, Text
 from partywall.http.protocols.common.logprobs import TokenLogprob, token_logprobs
-from partywall.http.protocols.responses.items import item_id, response_id
+from partywall.http.protocols.responses.items import encrypted_content, item_id, response_id
 from partywall.http.protocols.responses.request import ResponseRequest
 from partywall.http.protocols.responses.tools import CUSTOM_INPUT
 from partywall.http.transport.errors import error_body
@@ -93,7 +94,7 @@ class ResponseWriter:
         if isinstance(event, ReplyEnd):
             self._end(event)
         else:
-            self._logprobs += token_logprobs(self._reply.vocabulary, event.logprobs, self._alternatives)
+            self._logprobs += token_logprobs(self._reply, event.logprobs, self._alternatives)
             for part in event.parts:
                 self._add(part)
         return self._take_events()
@@ -133,17 +134,20 @@ class ResponseWriter:
                 self._add_text(self._opened(_MESSAGE), text)
             case Reasoning(text):
                 self._add_text(self._opened(self._reasoning_kind), text)
-            case CallStart():
-                tool = self._tools[part.name]
+            case SignedReasoning():
+                self._opened(self._reasoning_kind).head["encrypted_content"] = encrypted_content(part)
+            case CallStart() if tool := self._tools.get(part.name):
                 names = {"name": tool.name, **({"namespace": tool.namespace} if tool.namespace else {})}
                 self._open_item(_CUSTOM_CALL if tool.is_custom else _FUNCTION_CALL, call_id=part.id, **names)
+            case CallStart():  # a provider's model may make one up, and the client is the one to tell it so
+                self._open_item(_FUNCTION_CALL, call_id=part.id, name=part.name)
             case CallArguments(text) if self._open:
                 self._add_text(self._open, text)
         if self._open:
             self._parts[self._open.head["id"]].append(part)
 
     def _opened(self, kind: _Kind) -> _OpenItem:
-        if self._open and self._open.kind is kind:
+        if self._open and self._open.kind is kind and "encrypted_content" not in self._open.head:
             return self._open
         if kind is _MESSAGE:
             return self._open_item(kind, role="assistant")
@@ -194,15 +198,19 @@ class ResponseWriter:
     def _end(self, end: ReplyEnd) -> None:
         last = self._open or self._opened(_MESSAGE)  # clients expect an item, even an empty one
         is_cut_call = last.kind.part_type is None and end.reason != "tool_calls"
-        self._close("incomplete" if end.reason == "length" or is_cut_call else "completed")
+        cut_by = {"length": "max_output_tokens", "content_filter": "content_filter"}.get(end.reason)
+        self._close("incomplete" if cut_by or is_cut_call else "completed")
         usage = self._reply.usage
-        if end.reason == "length":
-            self._outcome = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        if cut_by:
+            self._outcome = {"status": "incomplete", "incomplete_details": {"reason": cut_by}}
         else:
             self._outcome = {"status": "completed", "completed_at": int(time.time())}
         self._outcome["usage"] = {
             "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": usage.cached_tokens,
+                "cache_write_tokens": usage.cache_write_tokens,
+            },
             "output_tokens": usage.output_tokens,
             "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
