@@ -1,11 +1,13 @@
 import ast
 import html
+import json
 import re
 import sys
 import unicodedata
 import warnings
 from pathlib import Path
 
+import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -186,3 +188,52 @@ def test_it_imports_only_the_standard_library():
     modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     modules |= {name.name for node in ast.walk(tree) if isinstance(node, ast.Import) for name in node.names}
     assert {module.split(".")[0] for module in modules} <= sys.stdlib_module_names
+
+
+def marker_of(user):
+    return builder().build("Hi", user=user, now=0).marker
+
+
+def test_each_form_of_tool_opens_with_the_users_marker():
+    marker, function = marker_of("ann"), {"parameters": {}, "name": "find", "description": "Finds."}
+    tools = [
+        {"type": "function", "function": function},
+        {"type": "function", **function},
+        {"name": "a.b" * 40},
+    ]
+    before = json.dumps(tools)
+    nested, flat, long = marker.tools(tools)
+    assert json.dumps(tools) == before
+    for marked in (nested["function"], flat, long):
+        assert [text[:21] for text in [*marked.values()][:2]] == [marker.letters] * 2
+        assert re.fullmatch(r"[a-z][\w-]{0,63}", marked["name"])
+    assert [marker.original_name(each["name"], tools) for each in (flat, long)] == ["find", "a.b" * 40]
+    assert marker.name("a.b") != marker.name("a/b")
+    assert marker_of("bob").letters != marker.letters == marker_of("ann").letters
+
+
+TREE = {"type": "object", "properties": {"children": {"type": "array", "items": {"$ref": "#"}}}}
+SCHEMAS = [
+    (
+        {"$schema": "https://json-schema.org/draft/2020-12/schema", **TREE},
+        {"children": [{}]},
+        {"children": [1]},
+    ),
+    ({"$defs": {"n": {"type": "integer"}}, "items": {"$ref": "#/$defs/n"}}, [1], ["a"]),
+    ({"definitions": {"n": {"items": {"$ref": "#"}}}, "type": "array", "$ref": "#/definitions/n"}, [[]], [1]),
+    (
+        {"properties": {"const": {"type": "null"}, "enum": {"$ref": "#/properties/const"}}},
+        {"enum": None},
+        {"enum": 1},
+    ),
+    ({"const": {"$ref": "#"}}, {"$ref": "#"}, {}),
+]
+
+
+@pytest.mark.parametrize(("schema", "allowed", "forbidden"), SCHEMAS)
+def test_a_marked_schema_allows_just_what_the_original_does(schema, allowed, forbidden):
+    marker = marker_of("ann")
+    validator = jsonschema.Draft202012Validator(marker.schema(schema))
+    assert validator.is_valid({marker.letters: allowed})
+    assert not validator.is_valid({marker.letters: forbidden})
+    assert marker.value(json.dumps({marker.letters: allowed})) == allowed

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from partywall.config.loading import load_config
@@ -85,3 +87,45 @@ def test_config_check_reads_the_prefix_files(file):
 def test_a_name_that_the_terminal_cannot_show_is_escaped(file):
     file.write_text("models: [{name: Zo\xeb, source: m}]", encoding="utf-8")
     assert "Zo\\xeb: m" in partywall("config", "check", file, env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
+HOSTED = {"name": "hosted", "max_model_len": 1000}
+PROVIDER = {"api": "openai", "url": "https://example.com/v1", "model": "m"}
+
+
+@pytest.mark.parametrize(
+    ("model", "provider", "named"),
+    [
+        ({}, {"isolation": "prompt_cache_key"}, "still shared shows in the timing"),
+        ({}, {"isolation": "none"}, "can't be turned off"),
+        ({}, {"isolation": False}, "can't be turned off"),
+        ({}, {"isolation": "messages"}, "a field that isolates"),
+        ({}, {"model": "text-embedding-3-small"}, "embeddings can't carry a marker"),
+        ({}, {"api": "anthropic", "task": "embed"}, "only the api openai"),
+        ({}, {"api": "anthropic", "explicit_breakpoints": True}, "only for chat on the api openai"),
+        ({}, {"url": "https://key@example.com"}, "use api_key_env"),
+        ({}, {"verify_samples": 20}, "verify_samples"),
+        ({"source": "m"}, {}, "source doesn't apply"),
+        ({"truncate": True}, {}, "truncate doesn't apply"),
+        ({"max_model_len": None}, {}, "needs a max_model_len"),
+        ({"shared_prefixes": [{"text": "Raw"}]}, {}, "needs a role"),
+        ({"provider": None}, {}, "give a source, or a provider"),
+    ],
+)
+def test_a_providers_settings_are_checked(file, model, provider, named):
+    file.write_text(json.dumps({"models": [HOSTED | {"provider": PROVIDER | provider} | model]}))
+    with pytest.raises(SetupError, match=named):
+        load_config(file)
+
+
+@pytest.mark.parametrize(
+    ("pasted", "url"),
+    [
+        ("https://api.anthropic.com", "https://api.anthropic.com/v1"),
+        ("https://api.openai.com/v1/chat/completions", "https://api.openai.com/v1"),
+        ("https://example.com/v1beta/openai/", "https://example.com/v1beta/openai"),
+    ],
+)
+def test_a_providers_url_may_be_pasted_in_any_usual_form(file, pasted, url):
+    file.write_text(json.dumps({"models": [HOSTED | {"provider": PROVIDER | {"url": pasted}}]}))
+    assert load_config(file).models[0].provider.url == url

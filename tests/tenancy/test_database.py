@@ -15,6 +15,7 @@ from partywall.tenancy import database, schema
 from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.directory import Directory
 from partywall.tenancy.store import Store
+from partywall.tenancy.usage import UsageReport
 from tests.support.services import free_port
 
 
@@ -129,6 +130,10 @@ def test_what_cannot_be_opened_gets_one_line(tmp_path):
         assert "\n" not in str(caught.value)
 
 
+FIRST_USAGE = (
+    "INSERT INTO usage (at_ms, request_id, tenant, key_id, model, prompt_tokens, cached_tokens, "
+    "output_tokens, outcome) VALUES ({}, 'r', 'acme', 'k', 'm', 9, 4, 2, 'completed')"
+)
 FIRST_SETTINGS = {
     "rpm": 5,
     "tpm": None,
@@ -151,8 +156,13 @@ def test_a_store_of_the_first_release_opens_whole_and_stays_usable_by_it(tmp_pat
                 schema.tenants.insert(),
                 row | dict.fromkeys(["epoch", "rotated_at", "created_at", "revision"], 0),
             )
+            connection.exec_driver_sql(FIRST_USAGE.format(1))
 
     with closing(Store.open(tmp_path, database_url)) as store:
+        with store.database.write() as connection:
+            connection.exec_driver_sql(FIRST_USAGE.format(2))
+        (total,) = UsageReport(store).totals()
+        assert (total["requests"], total["prompt_tokens"], total["cache_write_tokens"]) == (2, 18, 0)
         assert store.tenant("acme").settings.model_dump() == FIRST_SETTINGS | {"response_ttl": 86_400}
         store.set_tenant("acme", response_ttl=60)
         store.add_tenant("globex", rpm=5, isolate_users=True, response_ttl=0)

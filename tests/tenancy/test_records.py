@@ -21,7 +21,9 @@ from partywall.tenancy.usage import UsageRecord, UsageReport, write_usage
 
 def record(at, tenant="acme", outcome="completed"):
     at_ms = round(parse_time(at, "at") * 1000)
-    return UsageRecord(at_ms, f"req-{tenant}-{at}", tenant, "key_1", 'mo"dèl', 3_000_000_000, 16, 5, outcome)
+    return UsageRecord(
+        at_ms, f"req-{tenant}-{at}", tenant, "key_1", 'mo"dèl', 3_000_000_000, 16, 5, outcome, 7
+    )
 
 
 def test_usage_is_summed_by_period_and_tenant(any_store):
@@ -46,6 +48,7 @@ def test_usage_is_summed_by_period_and_tenant(any_store):
             "output_tokens": 10,
             "aborted": 1,
             "failed": 1,
+            "cache_write_tokens": 14,
         }
     ]
     assert [row["hour"] for row in march.totals("hour")] == ["2026-03-01T00", "2026-03-31T23"]

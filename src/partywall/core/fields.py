@@ -18,10 +18,13 @@ class FieldReport:
         self.spellings: Mapping[str, str] = {}
         self.ignored: list[str] = []
         self.ignored_more = False  # than are named
-        # Where it has what only some models take. Whoever finds the model passes these on, or reports them.
-        self.images: list[str] = []
-        self.signatures: set[str] = set()
+        self.takes_images = False  # whether its model does
+        self.signatures: set[str] = set()  # its fields that only a provider can honour
         self._refusals: list[InvalidRequest] = []
+
+    @property
+    def has_refusals(self) -> bool:
+        return bool(self._refusals)
 
     def spelling(self, name: str) -> str:
         return self.spellings.get(name, name)
@@ -38,10 +41,9 @@ class FieldReport:
         if len(self._refusals) <= MAX_NAMED_FIELDS:
             self._refusals.append(InvalidRequest(message, param=name, code=code))
 
-    def refuse_images(self) -> None:
-        """Those of a kept response have no place in this request."""
-        for name in self.images or [self.spelling("messages")]:
-            self.refuse(name, f"{name}: this model takes no images, only text.")
+    def refuse_media(self, name: str, kind: str) -> None:
+        taken = "text and images" if self.takes_images else "text"
+        self.refuse(name, f"{name}: this model takes no {kind}, only {taken}.")
 
     def ignore_signatures(self) -> None:
         for name in sorted(self.signatures):

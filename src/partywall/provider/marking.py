@@ -7,7 +7,7 @@ what equals a whole declared prefix goes first, and what is sent of that is the 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from partywall.core.conversation import Conversation, JsonOutput, Message, NamedTool, Speaker, Tool
+from partywall.core.conversation import Conversation, JsonOutput, Message, NamedTool, Tool
 from partywall.core.relay import MessagePrefix
 from partywall.prompt import Marker
 from partywall.provider.api import Declared
@@ -45,7 +45,7 @@ def mark(conversation: Conversation, marker: Marker, readable: Sequence[MessageP
         )
         if message.tool_calls
         else message
-        for message in _mark_messages(conversation.messages, prefix.messages, tag(marker))
+        for message in _mark_messages(conversation.messages, prefix.messages, marker)
     ]
     choice, output = conversation.tool_choice, conversation.output_format
     parts = ["messages", "tools"] if own_tools else ["messages"]
@@ -97,26 +97,22 @@ def _mark_tool(tool: Tool, marker: Marker) -> Tool:
     return replace(tool, name=marker.name(tool.name), description=marker.description(tool.description))
 
 
-def _mark_messages(messages: Sequence[Message], declared: Sequence[Message], text: str) -> list[Message]:
+def _mark_messages(messages: Sequence[Message], declared: Sequence[Message], marker: Marker) -> list[Message]:
     own = messages[len(declared) :]
     if not declared:
-        marked = [] if own[0].role == "system" else [Message("system", text)]
-    elif declared[-1].role == "assistant":
-        first, *own = own
-        marked = [*declared, *_opened(first, text, "system" if first.role == "system" else "user")]
-    else:
+        marked = [] if own[0].role == "system" else [Message("system", tag(marker))]
+    elif declared[-1].role != "assistant":
         *whole, last = declared
         more = messages[len(whole)].content[len(last.content) :]
-        marked = [*whole, replace(last, content=f"{last.content}\n\n{text}{more}")]
-    for message in own:
-        # Templates move system messages to the top, and some keep only the last.
-        marked += _opened(message, text, "system") if message.role == "system" else [message]
-    return marked
+        marked = [*whole, replace(last, content=f"{last.content}\n\n{tag(marker)}{more}")]
+    elif own[0].role == "user" and not own[0].images:  # a template may put images before the text
+        marked, own = [*declared, _opened(own[0], marker)], own[1:]
+    else:
+        marked = [*declared, Message("user", tag(marker))]
+    # Templates move system messages to the top, and some keep only the last.
+    return marked + [_opened(message, marker) if message.role == "system" else message for message in own]
 
 
-def _opened(message: Message, text: str, role: Speaker) -> list[Message]:
-    """A name or an image may be laid out before its message's text, so then the marker stands apart."""
-    if message.role != role or message.images:
-        return [Message(role, text), message]
-    opened = replace(message, content=f"{text}\n\n{message.content}")
-    return [Message(role, text), opened] if message.name else [opened]
+def _opened(message: Message, marker: Marker) -> Message:
+    name = message.name and marker.name(message.name)  # which is laid out before the content
+    return replace(message, name=name, content=f"{tag(marker)}\n\n{message.content}")

@@ -83,8 +83,9 @@ def encode(model: ServedModel, conversation: Conversation, fields: FieldReport) 
     """The prompt, before any of it is cut."""
     template, structured = _template_of(model), _is_structured(conversation)
     _check(conversation)
-    if any(message.images for message in conversation.messages):
-        fields.refuse_images()
+    # An image in the request itself has been refused already. A kept response may hold one too.
+    if not fields.has_refusals and any(message.images for message in conversation.messages):
+        fields.refuse_media(fields.spelling("messages"), "images")
     fields.ignore_signatures()
     settings = template_settings(template, conversation, fields, structured=structured)
     messages = [_for_template(message) for message in _results_in_order(conversation.messages)]

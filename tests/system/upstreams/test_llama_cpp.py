@@ -2,17 +2,14 @@
 
 import json
 import math
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 
 from partywall.audit.endpoint import AuditedServer, Party, open_session
-from partywall.checkpoint.hub import find_checkpoint
 from tests.support.driving import JUDGEMENT, PROMPT, VERDICT
-from tests.support.engines import ISOLATING, audit, llama_cpp, llama_server
-from tests.support.gguf_file import write_gguf
+from tests.support.engines import ISOLATING, audit, llama_cpp
 from tests.support.server import CHAT_MODEL, Server, wait_for
 from tests.system.upstreams.checks import QUESTION, check_protocols, check_stops_and_choices
 
@@ -24,18 +21,6 @@ def config(*engines):
         "accept_shared_grammar_cache": True,
     }
     return {"models": [{"name": "chat", "source": CHAT_MODEL, "upstream": upstream}]}
-
-
-@pytest.fixture(scope="module")
-def gguf(tmp_path_factory):
-    llama_server()
-    path = tmp_path_factory.mktemp("gguf") / "chat.gguf"
-    write_gguf(find_checkpoint(CHAT_MODEL).folder, path.with_stem("f16"))
-    # A packaged build runs this three times as fast.
-    subprocess.run(["llama-quantize", path.with_stem("f16"), path, "Q8_0"], check=True, capture_output=True)
-    path.with_stem("f16").unlink()
-    yield path
-    path.unlink()
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from partywall.http.transport.errors import OPENAI_ERRORS, ErrorFormat
 from partywall.http.transport.exchange import Exchange
 from partywall.http.transport.parsing import drop_fields, read_object, validate
 from partywall.http.transport.wire import Wire
+from partywall.serving.catalog import HostedChat, ServedModel
 from partywall.serving.context import RequestContext
 from partywall.serving.services import Serving
 
@@ -91,20 +92,20 @@ class Routes:
 
         def read() -> Wire:
             members = read_object(exchange.body)
-            drop_fields(
-                members, self._fields_to_ignore(context, endpoint, members.get("model")), context.fields
-            )
+            if model := self._model_of(context, endpoint, members.get("model")):
+                drop_fields(members, model.config.ignore_fields, context.fields)
+                context.fields.takes_images = isinstance(model, HostedChat)
             return validate(members, wire, context)
 
         request = await context.offload(read)
         exchange.echo_label(getattr(request, "request_id", None))
         return request
 
-    def _fields_to_ignore(self, context: RequestContext, endpoint: Endpoint, model: Any) -> Sequence[str]:
-        if model is None or isinstance(model, str):
+    def _model_of(self, context: RequestContext, endpoint: Endpoint, name: Any) -> ServedModel | None:
+        if name is None or isinstance(name, str):
             with suppress(Refusal):  # which the handler will meet again
-                return self._serving.catalog.find(context.caller, model, endpoint.tasks).config.ignore_fields
-        return ()
+                return self._serving.catalog.find(context.caller, name, endpoint.tasks)
+        return None
 
 
 def _query(text: bytes) -> dict[str, Any]:

@@ -74,8 +74,10 @@ class ImagePart(Wire):
     detail: ImageDetail | None = None
 
     def report(self, context: RequestContext, place: Place = ()) -> None:
-        super().report(context, place)
-        context.fields.images.append(exact_name(place))
+        if context.fields.takes_images:
+            super().report(context, place)
+        else:
+            context.fields.refuse_media(exact_name(place), "images")
 
     def image(self, offset: int) -> Image:
         if self.source.type == "base64":
@@ -103,9 +105,7 @@ class MediaPart(Wire):
     def report(self, context: RequestContext, place: Place = ()) -> None:
         kinds = {"audio": "audio", "video": "video"}
         kind = next((plural for word, plural in kinds.items() if word in self.type), "files")
-        context.fields.refuse(
-            exact_name(place), f"{exact_name(place)}: this model takes no {kind}, only text."
-        )
+        context.fields.refuse_media(exact_name(place), kind)
 
 
 def text_of(content: str | Sequence[Wire] | None) -> str:
