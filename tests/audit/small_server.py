@@ -12,8 +12,8 @@ from aiohttp.test_utils import TestServer
 
 KEY_A, KEY_B = "sk-first-tenant-key", "sk-second-tenant-key"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 EMBEDDINGS, SCORE, RERANK = "/v1/embeddings", "/score", "/rerank"
-LIMIT = 200
 
 
 def common_length(first, second):
@@ -31,6 +31,7 @@ class SmallServer:
     faults: frozenset = frozenset()
     model: str = "small"
     also_lists: tuple = ()
+    limit: int = 200
     cache: bool = True
     reports_counts: bool = True
     declares_limit: bool = True
@@ -58,7 +59,7 @@ class SmallServer:
 
     async def models(self, request):
         self.tenant(request)
-        limit = {"max_model_len": LIMIT} if self.declares_limit else {}
+        limit = {"max_model_len": self.limit} if self.declares_limit else {}
         return web.json_response({"data": [{"id": name, **limit} for name in (self.model, *self.also_lists)]})
 
     async def metrics(self, request):
@@ -84,9 +85,9 @@ class SmallServer:
         text = next(body[name] for name in ("messages", "prompt", "input", "text_1", "query") if name in body)
         words = (text if isinstance(text, str) else text[0]["content"]).split()
 
-        if len(words) > LIMIT:
+        if len(words) > self.limit:
             if "truncates" in self.faults:
-                words = words[:LIMIT]
+                words = words[: self.limit]
             elif "runs-on" in self.faults:
                 return self.generated(request, body, " ".join(self.last_prompt), {"prompt_tokens": 1})
             elif "crashes" in self.faults:
@@ -96,7 +97,7 @@ class SmallServer:
             else:
                 raise web.HTTPBadRequest(text="too long")
         if "pads-first" in self.faults and body.get("padding") == "max_length":
-            words = (words + ["[PAD]"] * LIMIT)[-body["truncate_prompt_tokens"] :]
+            words = (words + ["[PAD]"] * self.limit)[-body["truncate_prompt_tokens"] :]
 
         cached = self.look_up(tenant, body, words)
         await asyncio.sleep(self.miss_seconds * (1 - cached / len(words)))

@@ -1,9 +1,12 @@
 """Each check convicts a server built with its one fault, and clears the same server without it."""
 
+import re
+
 import pytest
 
 from partywall.audit.endpoint import Party
-from partywall.audit.run import Options, audit
+from partywall.audit.options import Options
+from partywall.audit.run import audit
 from partywall.core.errors import SetupError
 from tests.audit.small_server import CHAT, COMPLETIONS, EMBEDDINGS, KEY_A, KEY_B, RERANK, SCORE, SmallServer
 
@@ -13,7 +16,7 @@ SALTED = (Party("A", KEY_A, "first-salt"), Party("B", KEY_B, "second-salt"))
 
 async def run(server, parties=PARTIES, **options):
     async with server.running() as url:
-        return await audit(url, *parties, Options(**{"samples": 24, **options}), lambda *_: None)
+        return await audit(url, *parties, Options(**{"samples": 90, **options}), lambda *_: None)
 
 
 def complaints(report):
@@ -77,7 +80,7 @@ async def test_one_lru_for_both_keys_draws_the_eviction_warning_only_on_request(
 
 @pytest.mark.parametrize(("faults", "verdict"), [({"shared-cache"}, "leak"), (set(), "no-leak-found")])
 async def test_timing_alone_decides_where_there_are_no_counts(faults, verdict):
-    report = await run(SmallServer(faults=faults, reports_counts=False, miss_seconds=0.02), samples=50)
+    report = await run(SmallServer(faults=faults, reports_counts=False, miss_seconds=0.01))
     assert report.verdict == verdict
     control, cross, *_ = finding(report, "cache-sharing").experiments
     assert (control.by_timing, control.by_counts) == (True, False)
@@ -152,8 +155,42 @@ async def test_a_wrong_key_or_model_stops_the_audit_with_the_cause(parties, opti
 
 
 async def test_hits_that_come_and_go_clear_nothing():
-    report = await run(SmallServer(faults={"balanced"}), samples=60)
+    report = await run(SmallServer(faults={"balanced"}))
     assert report.verdict == "inconclusive"
+
+
+async def test_too_few_samples_clear_nothing_and_the_fix_names_enough():
+    report = await run(SmallServer(), samples=24)
+    assert report.verdict == "inconclusive"
+    needed = int(re.search(r"--samples (\d+)", finding(report, "cache-sharing").fix)[1])
+    assert (await run(SmallServer(), samples=needed - 1)).verdict == "inconclusive"
+    report = await run(SmallServer(), samples=needed)
+    assert (report.verdict, report.smallest_d) == ("no-leak-found", 0.5)
+
+
+async def test_a_tight_budget_does_not_thin_the_samples_of_any_route():
+    report = await run(SmallServer((COMPLETIONS, RERANK)), samples=None, max_requests=1200)
+    assert report.verdict == "no-leak-found"
+    deciding = [check.finding for check in report.checks if check.name == "cache-sharing"]
+    assert [(each.status, each.smallest_d) for each in deciding] == [("pass", 0.5), ("no-cache", 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("shared-cache", "cache_salt"), ("shared-reply-cache", "whole replies")]
+)
+async def test_the_fix_tells_a_prefix_cache_from_a_cache_of_replies(fault, cause):
+    assert cause in finding(await run(SmallServer(faults={fault})), "cache-sharing").fix
+
+
+async def test_a_leak_stands_when_the_budget_ends_before_its_cause_is_known():
+    server = SmallServer(faults={"shared-cache"})
+    async with server.running() as url:
+        steps = []
+        options = Options(samples=3)
+        await audit(url, *PARTIES, options, lambda step, *_: steps.append(step))
+    last = max(index for index, step in enumerate(steps) if step.startswith("Cache sharing"))
+    sharing = finding(await run(server, samples=3, max_requests=last), "cache-sharing")
+    assert (sharing.status, sharing.experiments[-1].name) == ("leak", "other-key-whole-prompt")
 
 
 async def test_a_listed_model_that_no_route_serves_is_reported():

@@ -24,7 +24,7 @@ def invoke(*arguments, **options):
 
 async def audit(server, *arguments, **options):
     async with server.running() as url:
-        return await asyncio.to_thread(invoke, f"{url}/v1/", "--samples", 24, *arguments, **options)
+        return await asyncio.to_thread(invoke, f"{url}/v1/", "--samples", 90, *arguments, **options)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,12 @@ async def test_keys_can_come_from_the_environment():
     assert "Verdict: no-leak-found" in result.stdout
 
 
+async def test_each_report_states_the_effect_and_the_primes_that_it_rests_on(tmp_path):
+    result = await audit(SmallServer(), *KEYS, "--primes", 2, "--html", tmp_path / "report.html")
+    for text in (result.stdout, (tmp_path / "report.html").read_text(encoding="utf-8")):
+        assert "Could have seen D of 0.47 or more, after 2 primes a trial." in text
+
+
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
@@ -73,7 +79,7 @@ async def test_reports_are_self_contained_and_hold_no_secret_or_markup(tmp_path)
     for secret in (KEY_A, KEY_B, "first-salt", "second-salt"):
         assert secret not in html + result.output
     page = Page(html)
-    assert page.tags.count("svg") == 2  # the control, and the other key
+    assert page.tags.count("svg") == 3  # the control, and the other key with all of a prompt and with 95%
     assert "rect" in page.tags
     assert "script" not in page.tags
     assert not page.attributes & {"src", "href"}
@@ -85,6 +91,7 @@ def test_saved_timings_give_json_and_a_page(tmp_path):
     assert json.loads(result.stdout) == {
         "verdict": "leak",
         "d": 1,
+        "smallest_d": 0.9,
         "p_value": pytest.approx(7.2544e-12, 1e-4, 0),
     }
     assert result.exit_code == 1

@@ -33,11 +33,23 @@ def test_the_published_results_are_reproduced():
 
 @pytest.mark.parametrize(
     ("samples", "hit_offset", "verdict"),
-    [(15, 0, "leak"), (14, 0, "inconclusive"), (15, 100, "no-leak-found"), (15, 200, "no-leak-found")],
+    [
+        (15, 0, "leak"),
+        (14, 0, "inconclusive"),
+        (71, 100, "inconclusive"),
+        (72, 100, "no-leak-found"),
+        (72, 200, "no-leak-found"),
+    ],
 )
 def test_only_enough_faster_hits_are_a_leak(saved, samples, hit_offset, verdict):
     rows = "".join(f"hit,{hit_offset + i}\nmiss,{100 + i}\n" for i in range(samples))
     assert analyse(saved("arm,seconds\n" + rows)).verdict == verdict
+
+
+def test_the_smaller_arm_decides_and_the_fix_names_the_samples_needed(saved):
+    [check] = analyse(saved("arm,seconds\n" + "hit,1\n" * 20 + "miss,1\n" * 250)).checks
+    assert check.finding.status == "inconclusive"
+    assert "at least 74 samples" in check.finding.fix
 
 
 @pytest.mark.parametrize(

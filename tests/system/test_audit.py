@@ -12,22 +12,25 @@ def server(tmp_path_factory, tiny_checkpoint):
         yield server
 
 
-def audit(server, key_a, key_b):
-    done = partywall(
-        "audit", server.url, "--key-a", key_a, "--key-b", key_b, "--samples", 24, "--json", check=False
-    )
+def audit(server, key_a, key_b, *options):
+    done = partywall("audit", server.url, "--key-a", key_a, "--key-b", key_b, *options, "--json", check=False)
     assert done.stdout, done.stderr
     return done.returncode, json.loads(done.stdout)
 
 
 def test_two_tenants_pass_every_check(server):
-    code, report = audit(server, server.keys["acme"], server.keys["globex"])
+    code, report = audit(server, server.keys["acme"], server.keys["globex"], "--samples", 90)
     assert (code, report["verdict"]) == (0, "no-leak-found")
-    others = [(check["name"], check["status"]) for check in report["checks"] if check["status"] != "pass"]
-    assert others == [("eviction", "skipped")]
+    others = {(check["name"], check["status"]) for check in report["checks"] if check["status"] != "pass"}
+    # This model's template has no place for tools or a schema.
+    assert others == {
+        (name, "skipped") for name in ("cache-sharing-tools", "cache-sharing-schema", "eviction")
+    }
+    shared = [check["route"] for check in report["checks"] if check["name"] == "cache-sharing"]
+    assert shared == ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
 
 
 def test_two_keys_of_one_tenant_are_a_leak(server):
     second_key = server.cli("key", "add", "acme").stdout.strip()
-    code, report = audit(server, server.keys["acme"], second_key)
+    code, report = audit(server, server.keys["acme"], second_key, "--samples", 24, "--route", "messages")
     assert (code, report["verdict"]) == (1, "leak")

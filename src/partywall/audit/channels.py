@@ -6,10 +6,11 @@ import time
 from statistics import median
 
 from partywall.audit.canaries import random_text, random_words
-from partywall.audit.endpoint import AuditedServer, HttpReply, Json, dig, send_together
+from partywall.audit.endpoint import AuditedServer, send_together
 from partywall.audit.findings import Finding
+from partywall.audit.replies import HttpReply, Json, dig, results, succeeded
 from partywall.audit.sharing import Comparison, Reading
-from partywall.audit.targets import Target, results, succeeded
+from partywall.audit.targets import Target
 
 PLANTED_PROMPTS = 3
 NEIGHBOUR_TRIALS = 3
@@ -58,11 +59,13 @@ async def check_eviction(target: Target, control: Comparison, tokens: int) -> Fi
 async def check_neighbours(target: Target) -> Finding:
     a, b = target.endpoint.a, target.endpoint.b
     text = random_text(12)
-    options: Json = {"max_tokens": 6} if target.generates else {}
+    options: Json = {"max_tokens": 6, "temperature": 0} if target.generates else {}
     if target.generates:
-        detailed = {**options, "logprobs": True if target.kind == "chat" else 1}
+        detailed = options | target.route.logprobs
         if succeeded(await target.send(b, text, **detailed)):
             options = detailed
+        elif (await target.send(b, text, **options)).status in (400, 422):
+            return Finding("skipped", "The model refuses a temperature of 0, so its results vary anyway.")
     else:
         await target.ask(b, text)  # so that every compared request finds the cache in the same state
 
@@ -85,7 +88,8 @@ async def check_neighbours(target: Target) -> Finding:
 
 def _substance(reply: HttpReply) -> list[object]:
     """The results without the members, such as ids, that always differ."""
-    members = ("text", "message", "logprobs", "embedding", "data", "probs", "score", "relevance_score")
+    generated = ("text", "message", "logprobs", "content", "thinking")
+    members = (*generated, "embedding", "data", "probs", "score", "relevance_score")
     return [dig(item, member) for item in results(reply) for member in members]
 
 

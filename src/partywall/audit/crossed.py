@@ -4,9 +4,10 @@ import asyncio
 import secrets
 
 from partywall.audit.canaries import random_text, unrelated_texts
-from partywall.audit.endpoint import HttpReply, Interrupted, Json, Party, send_together
+from partywall.audit.endpoint import Interrupted, Party, send_together
 from partywall.audit.findings import Finding
-from partywall.audit.targets import Target, distance, numbers, succeeded
+from partywall.audit.replies import HttpReply, distance, numbers, succeeded
+from partywall.audit.targets import Target
 
 # When the second request starts, as a fraction of the first one's time. None: once the first has ended.
 STAGGERS = (0, 0, 0.1, 0.25, 0.5, 0.75, None)
@@ -86,8 +87,7 @@ async def check_canaries(target: Target) -> Finding:
             return await target.send(
                 party, text, request_id=request_id, max_tokens=CANARY_TOKENS, stream=stream
             )
-        echo: Json = {"return_documents": True} if target.kind == "rerank" else {}
-        return await target.send(party, text, documents=[text], request_id=request_id, **echo)
+        return await target.send(party, text, documents=[text], request_id=request_id, **target.route.echo)
 
     for stream in (False, True):
         request_id = secrets.token_hex(8)

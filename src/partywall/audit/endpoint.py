@@ -1,4 +1,4 @@
-"""HTTP to the audited endpoint: the two parties, the request budget, and the watch for stray canaries.
+"""HTTP to the audited endpoint: the two parties, the budgets, and the watch for stray canaries.
 
 Nothing that the endpoint says is copied into an error, since its messages may quote a key.
 """
@@ -7,22 +7,21 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 
+from partywall.audit.replies import HttpReply, Json
 from partywall.core.errors import SetupError
 
 REQUEST_SECONDS = 120
 MAX_REPLY_BYTES = 32 * 2**20
 MAX_ATTEMPTS = 6
 MAX_RETRY_SECONDS = 60
-
-Json = dict[str, Any]
+BUSY_STATUSES = (429, 503, 529)
+ANTHROPIC_VERSION = "2023-06-01"
 
 
 class Interrupted(Exception):
@@ -41,51 +40,6 @@ class Party:
     def __post_init__(self) -> None:
         if not (self.key and self.key.isascii() and self.key.isprintable()):
             raise SetupError(f"key {self.name} is empty or holds a character that a header can't carry")
-
-
-@dataclass(frozen=True)
-class HttpReply:
-    status: int
-    seconds: float
-    headers: Mapping[str, str]
-    text: str = field(repr=False)
-
-    @cached_property
-    def objects(self) -> list[Json]:
-        """The JSON body, or each event of a stream."""
-        events = [line[5:] for line in self.text.split("\n") if line.startswith("data:")]
-        objects = []
-        for source in events or [self.text]:
-            try:
-                value = json.loads(source)
-            except (ValueError, RecursionError):
-                continue
-            objects.append(value if isinstance(value, dict) else {"data": value})
-        return objects
-
-    def find(self, *path: str | int) -> Any:
-        """The last value at this path in any object, or None."""
-        return next((value for item in self.objects[::-1] if (value := dig(item, *path)) is not None), None)
-
-    def count(self, *path: str) -> int | None:
-        value = self.find(*path)
-        return value if isinstance(value, int) else None
-
-    @property
-    def streamed_text(self) -> str:
-        choices = [dig(event, "choices", 0) for event in self.objects]
-        return "".join(
-            str(dig(choice, "delta", "content") or dig(choice, "text") or "") for choice in choices
-        )
-
-
-def dig(value: Any, *path: str | int) -> Any:
-    try:
-        for step in path:
-            value = value[step]
-    except (LookupError, TypeError):
-        return None
-    return value
 
 
 def base_url(url: str) -> str:
@@ -111,43 +65,64 @@ class AuditedServer:
     budget: int
     on_request: Callable[[], None]
     sent: int = 0
+    token_budget: int | None = None
+    input_tokens: int = 0
     # (path, model) of each reply that held the other party's canary, whichever check it was for.
     sightings: set[tuple[str, str]] = field(default_factory=set)
 
     async def request(
-        self, party: Party | None, path: str, body: Json | None = None, request_id: str | None = None
+        self,
+        party: Party | None,
+        path: str,
+        body: Json | None = None,
+        request_id: str | None = None,
+        *,
+        anthropic_headers: bool = False,
     ) -> HttpReply:
         """A POST if there is a body, else a GET. Waits and tries again when the endpoint asks for that."""
         headers = {"Authorization": f"Bearer {party.key}"} if party else {}
+        if party and anthropic_headers:  # beside the bearer key, which is all that some other servers read
+            headers |= {"x-api-key": party.key, "anthropic-version": ANTHROPIC_VERSION}
+        if body:
+            headers["Content-Type"] = "application/json"
         if request_id:
             headers["X-Request-Id"] = request_id
         if body and body.get("stream"):
             headers["Connection"] = "close"  # llama.cpp closes it after a stream, and says so only if asked
         for attempt in range(MAX_ATTEMPTS):
-            reply = await self._exchange(path, headers, body)
+            reply = await self._spend(path, headers, json.dumps(body).encode() if body else b"")
             if party and body:
                 other = self.b if party.name == self.a.name else self.a
                 if other.canary in reply.text or other.canary in reply.streamed_text:
                     self.sightings.add((path, body["model"]))
-            if reply.status not in (429, 503) or reply.headers.get("x-should-retry") == "false":
+            if reply.status not in BUSY_STATUSES or reply.headers.get("x-should-retry") == "false":
                 return reply
             if attempt + 1 < MAX_ATTEMPTS:
                 asked = reply.headers.get("retry-after", "")
                 await asyncio.sleep(min(int(asked) if asked.isdecimal() else 2**attempt, MAX_RETRY_SECONDS))
         raise Interrupted(f"the endpoint answered HTTP {reply.status} {MAX_ATTEMPTS} times in a row")
 
-    async def _exchange(self, path: str, headers: dict[str, str], body: Json | None) -> HttpReply:
+    async def _spend(self, path: str, headers: dict[str, str], payload: bytes) -> HttpReply:
+        """Reserves a token for each byte, which no tokenizer exceeds, and settles by the endpoint's count."""
         if self.sent >= self.budget:
             raise Interrupted(f"the budget of {self.budget:,} requests is spent")
+        if self.token_budget and self.input_tokens + len(payload) > self.token_budget:
+            raise Interrupted(f"the budget of {self.token_budget:,} input tokens is spent")
         self.sent += 1
+        self.input_tokens += len(payload)
         self.on_request()
-        payload = None if body is None else aiohttp.JsonPayload(body)
+        reply = await self._exchange(path, headers, payload)
+        words = 0 if 400 <= reply.status < 500 else payload.count(b" ")
+        self.input_tokens += (reply.prompt_tokens or words) - len(payload)
+        return reply
+
+    async def _exchange(self, path: str, headers: dict[str, str], payload: bytes) -> HttpReply:
         start = time.perf_counter()
         try:
             async with self.session.request(
-                "GET" if body is None else "POST",
+                "POST" if payload else "GET",
                 self.url + path,
-                data=payload,
+                data=payload or None,
                 headers=headers,
                 allow_redirects=False,  # traffic goes to the URL that the operator gave, and nowhere else
             ) as response:

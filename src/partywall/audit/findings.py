@@ -16,6 +16,8 @@ EXIT_CODES: dict[Verdict, int] = {"no-leak-found": 0, "leak": 1, "inconclusive":
 
 TITLES = {
     "cache-sharing": "Cache sharing",
+    "cache-sharing-tools": "Cache sharing through tools",
+    "cache-sharing-schema": "Cache sharing through a schema",
     "colliding-ids": "Colliding request ids",
     "stray-canary": "Canary in the other key's reply",
     "over-long-input": "Over-long input",
@@ -41,6 +43,7 @@ class Experiment:
     prompt_words: int | None = None
     hit_cached_tokens: int | None = None  # the most that any probe reported
     miss_cached_tokens: int | None = None
+    primes: int | None = None
     d: float = field(init=False)
     p_value: float = field(init=False)
     median_seconds_saved: float = field(init=False)
@@ -59,6 +62,7 @@ class Finding:
     fix: str | None = None
     level: Level | None = None  # for cache sharing: the most distant party whose prompt gave a hit
     experiments: Sequence[Experiment] = ()
+    smallest_d: float | None = None  # where no hit was seen: the least that would have shown
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,8 @@ class Report:
     requests: int | None = None
     seconds: float | None = None
     salted: bool = False
+    primes: int | None = None
+    input_tokens: int | None = None
     finished: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @property
@@ -96,6 +102,20 @@ class Report:
         return any(check.name == "cache-sharing" and check.finding.status == "pass" for check in self.checks)
 
     @property
+    def smallest_d(self) -> float | None:
+        """The smallest effect that every check which saw no hit could have seen."""
+        return max(
+            (check.finding.smallest_d for check in self.checks if check.finding.smallest_d), default=None
+        )
+
+    @property
+    def sensitivity(self) -> str | None:
+        if self.smallest_d is None:
+            return None
+        primes = f", after {self.primes} prime{'s' * (self.primes > 1)} a trial" if self.primes else ""
+        return f"Could have seen D of {self.smallest_d:.2f} or more{primes}."
+
+    @property
     def headline(self) -> str:
         if self.verdict == "leak":
             return "What one key sends shows in what the other key gets."
@@ -106,7 +126,7 @@ class Report:
                 return "These timings show no sign of a shared cache."
             return "The cache works for the key that filled it, and the other key saw no sign of it."
         if any(check.finding.status == "inconclusive" for check in self.checks):
-            return "Some checks could not finish, so this run does not clear the endpoint."
+            return "Some checks ended early or had too few samples, so this run does not clear the endpoint."
         return (
             "No route showed a cache even to the key that filled it, so this run can't tell isolation from "
             "a cache that it failed to reach. If caching is on, try --primes 5 and --samples 250."

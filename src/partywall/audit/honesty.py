@@ -2,9 +2,10 @@
 
 from partywall.audit.canaries import random_text, unrelated_texts
 from partywall.audit.crossed import canary_text
-from partywall.audit.endpoint import HttpReply, Interrupted, Json, dig
+from partywall.audit.endpoint import Interrupted
 from partywall.audit.findings import Finding
-from partywall.audit.targets import Target, distance, numbers, succeeded
+from partywall.audit.replies import HttpReply, Json, dig, distance, numbers, succeeded
+from partywall.audit.targets import Target
 
 # For a model that declares no limit: just past the common context lengths, cheapest first.
 GUESSED_LENGTHS = (10_000, 140_000, 1_100_000)
@@ -16,22 +17,23 @@ LENGTH_FIX = (
 PADDING_FIX = "Truncate first and pad afterwards. Until then, refuse padding together with left truncation."
 
 
-async def check_over_long(target: Target) -> Finding:
-    limit = target.context_tokens
-    if limit and limit >= GUESSED_LENGTHS[-1]:
+async def check_over_long(target: Target, most_words: int | None = None) -> Finding:
+    """`most_words` spares a metered endpoint, which may bill whatever it doesn't refuse."""
+    limit, longest = target.context_tokens, most_words or GUESSED_LENGTHS[-1]
+    if limit and limit + 64 > longest:
         return Finding("skipped", f"The context of {limit:,} tokens is longer than the audit sends.")
-    lengths = (limit + 64,) if limit else GUESSED_LENGTHS
+    lengths = [limit + 64] if limit else [words for words in GUESSED_LENGTHS if words <= longest]
     for words in lengths:
         replies = {"": await _send(target, words)}
         if limit or not _may_have_fit(replies[""], words):
             break
     else:
-        if replies[""].count("usage", "prompt_tokens"):
+        if replies[""].prompt_tokens:
             return Finding("skipped", f"No limit was found: {words:,} words were reported as read in full.")
+        if words < GUESSED_LENGTHS[-1]:
+            return Finding("skipped", f"No limit was found up to {words:,} words, the most that is sent.")
     if target.generates:
-        replies["streamed, "] = await _send(
-            target, words, stream=True, stream_options={"include_usage": True}
-        )
+        replies["streamed, "] = await _send(target, words, stream=True, **target.route.streamed_usage)
 
     statuses = {reply.status for reply in replies.values()}
     if statuses & {401, 403, 429}:
@@ -57,7 +59,7 @@ async def _send(target: Target, words: int, **fields: object) -> HttpReply:
 
 
 def _may_have_fit(reply: HttpReply, words: int) -> bool:
-    read = reply.count("usage", "prompt_tokens") or words
+    read = reply.prompt_tokens or words
     return succeeded(reply) and not _aborted(reply) and read >= words
 
 
@@ -70,7 +72,7 @@ def _describe(reply: HttpReply, words: int) -> str:
         return f"HTTP {reply.status}"
     if not succeeded(reply) or _aborted(reply):
         return "HTTP 200 with an error inside"
-    read = reply.count("usage", "prompt_tokens")
+    read = reply.prompt_tokens
     return f"HTTP 200 after reading {read:,} of the tokens" if read and read < words else "HTTP 200"
 
 

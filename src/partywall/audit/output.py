@@ -22,12 +22,20 @@ COLOURS = {
 def as_json(report: Report) -> dict[str, Any]:
     if report.requests is None:
         [experiment] = report.checks[0].finding.experiments
-        return {"verdict": report.verdict, "d": experiment.d, "p_value": experiment.p_value}
+        return {
+            "verdict": report.verdict,
+            "d": experiment.d,
+            "p_value": experiment.p_value,
+            "smallest_d": experiment.smallest_d,
+        }
     return {
         "verdict": report.verdict,
         "url": report.subject,
         "requests": report.requests,
         "seconds": report.seconds,
+        "input_tokens": report.input_tokens,
+        "smallest_d": report.smallest_d,
+        "primes": report.primes,
         "checks": [_check_as_json(check) for check in report.checks],
     }
 
@@ -56,5 +64,7 @@ def print_summary(report: Report, console: Console) -> None:
     console.print(
         Text.assemble("\nVerdict: ", (report.verdict, COLOURS[report.verdict]), f". {report.headline}")
     )
+    if report.sensitivity:
+        console.print(Text(report.sensitivity))
     if report.requests is not None:
         console.print(Text(f"{report.requests:,} requests in {report.seconds:.0f} s.", "dim"))

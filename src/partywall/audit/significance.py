@@ -3,12 +3,14 @@
 The method is from Gu et al., "Auditing Prompt Caching in Language Model APIs" (ICML 2025).
 """
 
+import math
 import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
 
 ALPHA = 1e-8
 FIRST_LOOK = 20
+REQUIRED_D = 0.5  # a test that could have missed this effect clears nothing
 
 
 def ks_test(hits: Sequence[float], misses: Sequence[float]) -> tuple[float, float]:
@@ -46,3 +48,20 @@ def looks(samples: int) -> list[int]:
         sizes.append(size)
         size += size // 2
     return [*sizes, samples]
+
+
+def smallest_d(samples: int, alpha: float) -> float | None:
+    """The smallest D that one test at `alpha` calls significant. None if the arms are too short for any."""
+    needed = lead_needed(samples, alpha)
+    return needed / samples if needed <= samples else None
+
+
+def samples_needed(d: float, alpha: float, *, interim_looks: bool = True) -> int:
+    """The arm size from which on a run could see an effect of `d`, with `alpha` divided among its looks."""
+
+    def too_few(samples: int) -> bool:
+        return lead_needed(samples, alpha / len(looks(samples)) if interim_looks else alpha) > d * samples
+
+    # A lead is a whole number, so a size that is enough can be followed by one that is not.
+    ample = int(2 * -math.log(alpha) / d**2)
+    return 1 + next(samples for samples in range(ample, 0, -1) if too_few(samples))

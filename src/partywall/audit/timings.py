@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from partywall.audit.findings import Check, Experiment, Finding, Report
-from partywall.audit.significance import ALPHA, ks_test, lead_needed
+from partywall.audit.significance import ALPHA, REQUIRED_D, ks_test, samples_needed, smallest_d
 from partywall.config.files import read_text
 from partywall.core.errors import SetupError
 
@@ -14,23 +14,23 @@ DELIMITERS = ",;\t|"
 NUMBER = re.compile(r"\+?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
 
 
-def analyse(path: Path) -> Report:
+def analyse(path: Path, required_d: float = REQUIRED_D) -> Report:
     hits, misses = read_timings(path)
-    smaller = min(len(hits), len(misses))
-    needed = lead_needed(smaller, ALPHA)
     d, p_value = ks_test(hits, misses)
-    smallest_d = needed / smaller if needed <= smaller else None
-    evidence = [Experiment("saved-timings", hits, misses, ALPHA, smallest_d, by_timing=p_value < ALPHA)]
+    visible = smallest_d(min(len(hits), len(misses)), ALPHA)
+    evidence = [Experiment("saved-timings", hits, misses, ALPHA, visible, by_timing=p_value < ALPHA)]
     figures = f"D = {d:.3f}, p = {p_value:.2g}, from {len(hits):,} hits and {len(misses):,} misses"
     if p_value < ALPHA:
         fix = "If the hits were primed by another tenant, give each tenant a cache of its own."
         finding = Finding("leak", f"Hits are faster: {figures}.", fix, experiments=evidence)
-    elif smallest_d is None:
-        fix = "Collect at least 15 samples in each arm; 250 is usual."
-        finding = Finding("inconclusive", f"Too few samples: {figures}.", fix, experiments=evidence)
+    elif visible is None or visible > required_d:
+        needed = samples_needed(required_d, ALPHA, interim_looks=False)
+        fix = f"Collect at least {needed} samples in each arm, to see D = {required_d}."
+        finding = Finding("inconclusive", f"Too few samples: {figures}.", fix, None, evidence, visible)
     else:
-        summary = f"Hits are not significantly faster: {figures}. D of {smallest_d:.2f} or more would be."
-        finding = Finding("pass", summary, experiments=evidence)
+        finding = Finding(
+            "pass", f"Hits are not significantly faster: {figures}.", None, None, evidence, visible
+        )
     return Report(path.name, [Check("cache-sharing", None, None, finding)])
 
 

@@ -1,21 +1,31 @@
 """`partywall audit`."""
 
 import json
+import sys
+from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from partywall.core.errors import SetupError
 
 if TYPE_CHECKING:
+    from partywall.audit.cost import Cost
     from partywall.audit.endpoint import Party
     from partywall.audit.findings import Report
-    from partywall.audit.run import Options
+    from partywall.audit.options import Options
+
+
+class Preset(StrEnum):
+    HOSTED = "hosted"
 
 
 def command(
-    url: Annotated[str | None, typer.Argument(help="Your own OpenAI-compatible endpoint.")] = None,
+    url: Annotated[
+        str | None, typer.Argument(help="Your own endpoint, with OpenAI's or Anthropic's API.")
+    ] = None,
     key_a: Annotated[
         str | None, typer.Option(metavar="KEY", envvar="PARTYWALL_KEY_A", help="One tenant's API key.")
     ] = None,
@@ -31,6 +41,14 @@ def command(
     model: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Repeatable. By default, every listed model.")
     ] = None,
+    route: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Repeatable: chat, messages, a path, and so on. By default, all."),
+    ] = None,
+    preset: Annotated[
+        Preset | None,
+        typer.Option(help="For a hosted provider's faint leaks. It is costly, and states its cost first."),
+    ] = None,
     samples: Annotated[
         int | None,
         typer.Option(
@@ -38,10 +56,17 @@ def command(
         ),
     ] = None,
     primes: Annotated[
-        int,
-        typer.Option(min=1, max=100, metavar="N", help="Priming requests a trial; more for many replicas."),
-    ] = 1,
-    max_requests: Annotated[int, typer.Option(min=1, metavar="N", help="The request budget.")] = 10_000,
+        int | None,
+        typer.Option(
+            min=1,
+            max=100,
+            metavar="N",
+            help="Priming requests a trial: 1 by default; more for many replicas.",
+        ),
+    ] = None,
+    max_requests: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The request budget: 10,000 by default.")
+    ] = None,
     evict_tokens: Annotated[
         int | None,
         typer.Option(
@@ -65,18 +90,28 @@ def command(
     from partywall.audit import output, page
     from partywall.audit.endpoint import Party
     from partywall.audit.findings import EXIT_CODES
-    from partywall.audit.run import Options
+    from partywall.audit.options import PRESETS, Options
     from partywall.audit.timings import analyse
 
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise SetupError(f"can't write {html}; give --html a file in a folder that exists")
+    given: dict[str, Any] = {
+        "models": model,
+        "routes": route,
+        "samples": samples,
+        "primes": primes,
+        "max_requests": max_requests,
+        "evict_tokens": evict_tokens,
+    }
+    defaults = PRESETS[preset] if preset else Options()
+    options = replace(defaults, **{name: value for name, value in given.items() if value})
     if timings and not url:
-        report = analyse(timings)
+        report = analyse(timings, options.required_d)
     elif url and not timings and key_a is not None and key_b is not None:
         a, b = Party("A", key_a.strip(), salt_a), Party("B", key_b.strip(), salt_b)
         if (a.key, a.salt) == (b.key, b.salt):
             typer.echo("warning: both keys are the same, so any cache will look like a leak", err=True)
-        report = _audit(url, a, b, Options(model or (), samples, primes, max_requests, evict_tokens))
+        report = _audit(url, a, b, options)
     else:
         raise SetupError("give either a URL with --key-a and --key-b, or --timings FILE")
 
@@ -103,15 +138,36 @@ def _audit(url: str, a: "Party", b: "Party", options: "Options") -> "Report":
 
     console = Console(stderr=True)
     last_step = None
+    agreed = False
     with console.status("Starting", refresh_per_second=4) as status:
 
-        def show(step: str, sent: int) -> None:
+        def show(step: str, sent: int, budget: int) -> None:
             nonlocal last_step
-            line = Text(f"{step} (request {sent:,} of at most {options.max_requests:,})")
+            if options.metered and not agreed:
+                return  # there is no budget to show yet
+            line = Text(f"{step} (request {sent:,} of at most {budget:,})")
             if console.is_terminal:
                 status.update(line)
             elif step != last_step:
                 console.print(line, soft_wrap=True)
             last_step = step
 
-        return asyncio.run(audit(url, a, b, options, show))
+        def announce(cost: "Cost") -> None:
+            nonlocal agreed
+            most = f"at most {cost.requests:,} requests and {cost.input_tokens:,} input tokens"
+            if agreed:
+                console.print(f"For the routes that answered: {most}.", soft_wrap=True)
+                return
+            console.print(f"Cost: {most}. --model, --route and --max-requests lower it.", soft_wrap=True)
+            if _on_terminal():
+                status.stop()
+                if not typer.confirm("Go on?", err=True):
+                    raise SetupError("stopped before any paid request")
+                status.start()
+            agreed = True
+
+        return asyncio.run(audit(url, a, b, options, show, announce))
+
+
+def _on_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
