@@ -52,7 +52,7 @@ async def test_it_finds_a_leak_that_only_long_prompts_show_with_25_primes():
         unmarked=("text",),
         refused=("tools", "schema"),
     )
-    report = await run(server)
+    report = await run(server, max_requests=1000)
     assert (report.verdict, report.primes) == ("leak", 25)
     texts = [json.dumps(body["messages"]) for body in server.bodies]
     assert max(map(texts.count, texts)) == 25 + 1  # the primes, and a probe of the whole prompt

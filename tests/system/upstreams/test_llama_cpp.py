@@ -133,7 +133,7 @@ async def test_the_audit_can_go_on_straight_after_a_stream(llama):
 def test_the_audit_finds_the_leak_without_the_gateway_and_none_through_it(gguf, tmp_path):
     with llama_cpp(gguf, tmp_path, *ISOLATING) as llama:
         with Server(tmp_path, config(llama)) as server:
-            assert audit(server.url, *server.keys.values()) == "no-leak-found"
+            assert audit(server.url, *server.keys.values(), "--route", "chat") == "no-leak-found"
         # With -sps 0 the two slots take turns, so a probe meets its prompt only if both were primed.
         assert audit(llama.url, "one", "another", "--primes", "2") == "leak"
 

@@ -113,7 +113,7 @@ class TestGeneration:
         wait_for(idle, 10)
 
     def test_the_audit_finds_the_leak_without_the_gateway_and_none_through_it(self, server, stock):
-        assert audit(server.url, *server.keys.values()) == "no-leak-found"
+        assert audit(server.url, *server.keys.values(), "--route", "chat") == "no-leak-found"
         assert audit(stock.url, "one", "another") == "leak"
 
 
