@@ -1,16 +1,13 @@
-import subprocess
 from contextlib import closing
 
 import pytest
 from hypothesis import settings
 
-from partywall.checkpoint.hub import find_checkpoint
 from partywall.tenancy.store import Store
 from tests.support.decoders import write_decoder
 from tests.support.encoders import make_tiny
-from tests.support.engines import llama_server
+from tests.support.engines import chat_gguf
 from tests.support.families import byte_tokenizer
-from tests.support.gguf_file import write_gguf
 from tests.support.server import CHAT_MODEL, Server
 from tests.support.services import postgresql, valkey_server  # noqa: F401
 
@@ -31,12 +28,7 @@ def chat_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gguf(tmp_path_factory):
     """The real chat model, for llama.cpp."""
-    llama_server()
-    path = tmp_path_factory.mktemp("gguf") / "chat.gguf"
-    write_gguf(find_checkpoint(CHAT_MODEL).folder, path.with_stem("f16"))
-    # A packaged build runs this three times as fast.
-    subprocess.run(["llama-quantize", path.with_stem("f16"), path, "Q8_0"], check=True, capture_output=True)
-    path.with_stem("f16").unlink()
+    path = chat_gguf(tmp_path_factory.mktemp("gguf"))
     yield path
     path.unlink()
 

@@ -121,6 +121,12 @@ async def test_under_the_marker_a_provider_that_shows_no_cache_is_served(started
     assert "P1 rests on the marker alone for messages and tools" in backend.said
 
 
+async def test_a_probe_that_is_sent_again_is_not_taken_for_a_leak(started, monkeypatch):
+    monkeypatch.setattr("partywall.provider.probe.RETRY_SECONDS", 0.001)
+    async with started("flaky") as backend:
+        assert "messages: counts show a cache and no hit across scopes" in backend.said
+
+
 async def test_prompts_grow_past_the_least_length_that_is_cached(started, monkeypatch):
     monkeypatch.setattr("tests.support.provider.LEAST_CACHED", 1024)
     with pytest.raises(SetupError, match="from another's cache"):

@@ -11,7 +11,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.server import wait_for
+from partywall.checkpoint.hub import find_checkpoint
+from tests.support.gguf_file import write_gguf
+from tests.support.server import CHAT_MODEL, wait_for
 
 ISOLATING = ("--cache-ram", "0", "--no-kv-unified", "-sps", "0", "--no-slots")
 
@@ -62,6 +64,16 @@ def llama_server():
     if command is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("llama-server is not on PATH")
     return command
+
+
+def chat_gguf(folder, layers=None):
+    llama_server()
+    path = folder / "chat.gguf"
+    write_gguf(find_checkpoint(CHAT_MODEL).folder, path.with_stem("f16"), layers)
+    # A packaged build runs this three times as fast.
+    subprocess.run(["llama-quantize", path.with_stem("f16"), path, "Q8_0"], check=True, capture_output=True)
+    path.with_stem("f16").unlink()
+    return path
 
 
 def llama_cpp(gguf, folder, *flags):

@@ -13,9 +13,11 @@ import numpy as np
 from safetensors.numpy import load_file
 
 
-def write_gguf(checkpoint_folder, out_path):
+def write_gguf(checkpoint_folder, out_path, layers=None):
+    """With only its first `layers`, a model writes nonsense, and does that quickly."""
     folder, out_path = Path(checkpoint_folder), Path(out_path)
     config = _read_json(folder / "config.json")
+    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     if config["model_type"] != "llama" or config.get("rope_scaling"):
         raise ValueError(f"{folder} is not a Llama checkpoint with default RoPE")
 
@@ -72,12 +74,11 @@ def _add_weights(writer, folder, config):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
     for name, weight in load_file(folder / "model.safetensors").items():
+        if (their_name := names.get_name(name, try_suffixes=(".weight",))) is None:
+            continue
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = _interleave_halves(weight, head_size)
-        writer.add_tensor(
-            names.get_name(name, try_suffixes=(".weight",)),
-            weight.astype(np.float16 if weight.ndim == 2 else np.float32),
-        )
+        writer.add_tensor(their_name, weight.astype(np.float16 if weight.ndim == 2 else np.float32))
 
 
 def _interleave_halves(weight, head_size):

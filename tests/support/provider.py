@@ -138,6 +138,8 @@ class Provider:
             await asyncio.sleep(MISS_SECONDS)
         if "counts by salt" in quirks:
             cached = self._look_up(body, {"salted"}, at_breakpoints=False)[1]
+        if "flaky" in quirks and len(self.requests) % 5 == 0:  # once the prompt is cached
+            raise web.HTTPInternalServerError
         counts = answer.prompt_tokens or prompt, 0 if "no counts" in quirks else cached, written
         if route == "embeddings":
             return web.json_response(answer.events[0] if answer.events else _vectors(body, prompt))

@@ -50,7 +50,7 @@ class Server:
                 env={**os.environ, **(env or {})},
             )
         try:
-            self.url = wait_for(self._ready_url, 280)
+            self.url = wait_for(self._ready_url, 1200)  # a provider is verified first
         except BaseException:
             self.stop()
             raise

@@ -12,7 +12,7 @@ from partywall.core.admission import Backlog
 from partywall.core.backend import Load
 from partywall.core.errors import Unavailable, UpstreamTimeout
 from partywall.core.queueing import FairQueue
-from partywall.core.scope import Scope
+from partywall.core.scope import PROBE_TENANT, Scope
 from partywall.link import Failure, Final, Link
 from partywall.provider.failures import AccountFault, explain, retry_after
 
@@ -58,6 +58,9 @@ class Account:
     ) -> ResultT:
         """Runs `exchange` in a seat, and again if it fails in a way that may pass before it `has_begun`."""
         tenant, attempts = scope.tenant, 0
+        most_attempts = (
+            1 if tenant is PROBE_TENANT else MAX_ATTEMPTS
+        )  # a probe must not hit its own first try
         with self._backlog.hold(tenant.name, 1):
             while True:
                 await self._sit_out_pause(tenant.name)
@@ -68,7 +71,7 @@ class Account:
                     return await exchange()
                 except Failure as failure:
                     attempts += 1
-                    self._note(failure, tenant.name, may_retry=attempts < MAX_ATTEMPTS and not has_begun())
+                    self._note(failure, tenant.name, may_retry=attempts < most_attempts and not has_begun())
                 finally:
                     self._queue.release(seat)
                 if not self._pause_of(tenant.name):

@@ -13,7 +13,6 @@ from partywall.core.errors import PartywallError, Unavailable
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Usage
 from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEmbedding
-from partywall.core.scope import probe_scope
 from partywall.provider.account import Account
 from partywall.provider.api import unsupported
 from partywall.provider.chat import ChatRelay, ChatSender, without_developers
@@ -136,10 +135,8 @@ class HostedChats(Hosted):
         is_open = prefix.messages and prefix.messages[-1].role == "user"
         messages = prefix.messages if is_open else [*prefix.messages, Message("user", "Hello.")]
         conversation = Conversation(messages=messages, tools=prefix.tools)
-        await self._prober.chat(self._sender, probe_scope(), conversation, [prefix])
-        return (
-            await self._prober.chat(self._sender, probe_scope(), conversation, [prefix])
-        ).usage.cached_tokens
+        _, second = [await self._prober.chat(self._sender, None, conversation, [prefix]) for _ in range(2)]
+        return second.usage.cached_tokens
 
     def _name_of(self, prefix: MessagePrefix) -> str:
         return pass_name(self._clearance.name, prefix.messages, prefix.tools)

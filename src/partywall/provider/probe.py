@@ -24,6 +24,7 @@ Channel = Literal["messages", "tools", "schema", "input"]
 
 DESCRIPTION_WORDS = 120  # some providers refuse a description of over 1,024 characters
 LEAST_REASONING_TOKENS = 16  # a reasoning model may refuse to be given fewer
+RETRY_SECONDS = 0.5
 
 
 class OverBudget(Exception):
@@ -59,42 +60,47 @@ class Prober:
     async def greet(self) -> None:
         """Raises if the provider doesn't answer an ordinary request."""
         try:
-            await self.send(self.channels[0], probe_scope(), ["hello"])
+            await self.send(self.channels[0], None, ["hello"])
         except InvalidRequest:
             self._max_tokens = LEAST_REASONING_TOKENS
-            await self.send(self.channels[0], probe_scope(), ["hello"])
+            await self.send(self.channels[0], None, ["hello"])
 
-    async def send(self, channel: Channel, scope: Scope, words: Sequence[str]) -> Probed:
+    async def send(self, channel: Channel, scope: Scope | None, words: Sequence[str]) -> Probed:
+        """With no `scope`, each attempt has a new one, so that none hits what a failed one left."""
         if self._sender:
             return await self.chat(self._sender, scope, self._conversation(channel, words))
         texts = [" ".join(words)]
-        job = RelayedEmbedding(scope=scope, texts=texts, size=estimate_texts(texts))
+        size = estimate_texts(texts)
 
         async def exchange() -> Probed:
-            began = time.perf_counter()
+            job, began = (
+                RelayedEmbedding(scope=scope or probe_scope(), texts=texts, size=size),
+                time.perf_counter(),
+            )
             _, usage = await embed(self._config, self._account, job)
             return Probed(time.perf_counter() - began, usage)
 
-        return await self._within_budget(job.size.likely, exchange)
+        return await self._within_budget(size.likely, exchange)
 
     async def chat(
         self,
         sender: ChatSender,
-        scope: Scope,
+        scope: Scope | None,
         conversation: Conversation,
         readable: Sequence[MessagePrefix] = (),
     ) -> Probed:
-        job = RelayedChat(
-            scope=scope, conversation=conversation, size=estimate(conversation), max_tokens=self._max_tokens
-        )
+        size, max_tokens = estimate(conversation), self._max_tokens
 
         async def exchange() -> Probed:
+            job = RelayedChat(
+                scope=scope or probe_scope(), conversation=conversation, size=size, max_tokens=max_tokens
+            )
             relay, began = sender.prepare(job, readable, FieldReport()), time.perf_counter()
             async with aclosing(relay.events()) as events:
                 arrivals = [(time.perf_counter(), relayed.usage) async for relayed in events]
             return Probed(seconds=arrivals[0][0] - began, usage=arrivals[-1][1])
 
-        return await self._within_budget(job.size.likely + job.max_tokens, exchange)
+        return await self._within_budget(size.likely + max_tokens, exchange)
 
     async def _within_budget(self, most: int, exchange: Callable[[], Awaitable[Probed]]) -> Probed:
         """Outlasts a provider that is starting or busy, for as long as `start_timeout`."""
@@ -108,7 +114,7 @@ class Prober:
             except (TryLater, UpstreamFault) as error:
                 if isinstance(error, TryLater):  # any other failure may have been billed
                     self.spent -= most
-                pause = (error.retry_after if isinstance(error, TryLater) else None) or 1
+                pause = (error.retry_after if isinstance(error, TryLater) else None) or RETRY_SECONDS
                 if isinstance(error, AccountFault) or time.monotonic() >= deadline:
                     raise
                 await asyncio.sleep(pause)

@@ -1,8 +1,8 @@
 """Shows, by experiment, that a provider keeps scopes apart in each part of a request.
 
 A control comes first: a scope repeats its own random prompt, at growing lengths, until that shows a cache.
-Then one scope sends what another did. Counts can convict, but only timing clears, since some providers keep
-their counts apart and still share the cache.
+Then other scopes send what that one did. Counts can convict, but only timing clears, since some providers
+keep their counts apart and still share the cache.
 """
 
 import asyncio
@@ -112,7 +112,7 @@ class Verifier:
         if control.shared:
             outcome: Outcome = "cleared" if control.by_timing else "counts only"
             samples = self._config.verify_samples if control.by_timing else COUNTED_TRIALS
-            cross = await self._compare(channel, probe_scope(), own, glance.words, samples)
+            cross = await self._compare(channel, own, None, glance.words, samples)
             if cross.shared or cross.counted_hits:
                 sign = f"timing, with D = {_d(cross):.2f}" if cross.by_timing else "counts"
                 raise Leak(f"served one scope's {channel} from another's cache, as shown by its {sign}")
@@ -183,9 +183,11 @@ class Verifier:
         )
 
     async def _compare(
-        self, channel: Channel, primer: Scope, prober: Scope, words: int, samples: int
+        self, channel: Channel, primer: Scope, prober: Scope | None, words: int, samples: int
     ) -> Comparison:
-        async def send(scope: Scope, prompt: list[str]) -> Reading:
+        """With no `prober`, each probe is a stranger's."""
+
+        async def send(scope: Scope | None, prompt: list[str]) -> Reading:
             probed = await self._prober.send(channel, scope, prompt)
             return Reading(probed.seconds, probed.usage.cached_tokens)
 
@@ -201,7 +203,7 @@ class Verifier:
             samples=samples,
             alpha=ALPHA,
             shared_fraction=1,  # a provider may cache only at the ends of messages
-            trust_counts=primer != prober,
+            trust_counts=prober is None,
         )
 
     async def _send_many(self, channel: Channel, scope: Scope, prompt: list[str], count: int) -> None:
