@@ -10,7 +10,7 @@ from partywall.checkpoint.hub import find_checkpoint
 from tests.support.driving import JUDGEMENT, VERDICT
 from tests.support.engines import audit, chat_gguf, llama_cpp, vllm
 from tests.support.server import CHAT_MODEL, Server
-from tests.system.providers.shapes import CHAT, HELLO, chat
+from tests.system.providers.shapes import APIS, CHAT, chat
 
 SUPPORT = "You answer questions about trains, and you are brief. " * 16  # over one of vLLM's blocks of 128
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -23,17 +23,21 @@ def gateway(folder, engine, **settings):
     return Server(folder, {"models": [model | {"shared_prefixes": [{"text": SUPPORT, "role": "system"}]}]})
 
 
-def cached_for_a_new_tenant(server):
+def check_the_counts(server):
+    def cached(tenant):
+        messages = [{"role": "system", "content": SUPPORT}, {"role": "user", "content": "My secret. " * 64}]
+        reply = chat(server, "chat", messages, tenant, max_tokens=1)
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
     server.keys["new"] = server.cli("tenant", "add", "new").stdout.strip()
-    reply = chat(server, "chat", [{"role": "system", "content": SUPPORT}, *HELLO], "new", max_tokens=1)
-    return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def check_the_wall(engine, server):
-    assert "messages: cleared by timing" in server.output
-    assert cached_for_a_new_tenant(server) >= 128
+    _, repeat, guess = map(cached, ["acme", "acme", "new"])
+    assert 128 <= guess <= repeat - 128  # a new tenant hits the declared prefix, and no more
     too_long = chat(server, "chat", [{"role": "user", "content": "1234567 " * 400}], max_tokens=1)
     assert too_long.json()["error"]["code"] == "context_length_exceeded"
+
+
+def check_the_audit(engine, server):
+    assert "messages: cleared by timing" in server.output
     assert audit(server.url, server.keys["acme"], server.keys["globex"], "--route", "chat") == "no-leak-found"
     assert audit(engine.url, "one", "another", "--route", "chat") == "leak"
 
@@ -54,26 +58,26 @@ def check_a_schema(server):
     jsonschema.validate(json.loads(choice["message"]["content"]), VERDICT)
 
 
-def test_llama_cpp_with_two_layers_of_the_model(tmp_path):
+@pytest.mark.parametrize("api", APIS)
+def test_llama_cpp_with_two_layers_of_the_model(tmp_path, api):
     with (
         llama_cpp(chat_gguf(tmp_path, layers=2), tmp_path, "-c", 2 * WINDOW) as engine,
-        gateway(tmp_path, engine, accept_shared_grammar_cache=False) as server,
+        gateway(tmp_path, engine, api=api, accept_shared_grammar_cache=False) as server,
     ):
-        check_the_wall(engine, server)
+        check_the_counts(server)
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(2400)
-@pytest.mark.parametrize("api", ["openai", "anthropic"])
-def test_llama_cpp(gguf, tmp_path, api):
+def test_llama_cpp(gguf, tmp_path):
     with (
         llama_cpp(gguf, tmp_path, "-c", 2 * WINDOW, "-t", 2) as engine,
-        gateway(tmp_path, engine, api=api) as server,
+        gateway(tmp_path, engine) as server,
     ):
         check_replies(server)
-        if api == "openai":
-            check_a_schema(server)
-            check_the_wall(engine, server)
+        check_a_schema(server)
+        check_the_counts(server)
+        check_the_audit(engine, server)
 
 
 @pytest.mark.vllm
@@ -85,7 +89,8 @@ def test_vllm(tmp_path):
             assert "each image has a scoped uuid" in server.output
             check_replies(server)
             check_a_schema(server)
-            check_the_wall(engine, server)
+            check_the_counts(server)
+            check_the_audit(engine, server)
         with gateway(tmp_path, engine, isolation="cache_salt") as server:
             assert "messages: cleared by timing" in server.output
         with pytest.raises(AssertionError, match="user_id doesn't isolate there"):
