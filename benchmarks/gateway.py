@@ -6,6 +6,7 @@ Run it as `python -m benchmarks.gateway --litellm COMMAND`. It needs `wrk`, and 
 import json
 import multiprocessing
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -31,6 +32,7 @@ from partywall.text.tokenizer import Tokenizer
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER = "The capital of France is Paris."
+USAGE = {"prompt_tokens": 42, "completion_tokens": 8, "total_tokens": 50}
 ROUTE = "/v1/chat/completions"
 CONNECTIONS = 32
 START_TIMEOUT = 180
@@ -58,7 +60,7 @@ end
 
 
 class InstantUpstream:
-    """Answers as vLLM does with its prefix cache off: a stream of ids to partywall, and text to LiteLLM."""
+    """Answers as vLLM does with its prefix cache off: a stream to partywall, and all at once to LiteLLM."""
 
     def __init__(self) -> None:
         self._tokenizer = Tokenizer(find_checkpoint(SOURCE, weights=False))
@@ -75,17 +77,17 @@ class InstantUpstream:
             case "/tokenize":
                 reply = {"tokens": self._tokenizer.encode(body["prompt"]).ids}
             case "/v1/completions" if body.get("stream"):
-                events = b"".join(b"data: %b\n\n" % orjson.dumps(event) for event in self._events(body))
-                return web.Response(body=events + b"data: [DONE]\n\n", content_type="text/event-stream")
+                return _stream(self._events(body))
+            case "/v1/chat/completions" if body.get("stream"):
+                return _stream(_chunks())
             case "/v1/chat/completions":
                 choice = {
                     "index": 0,
                     "message": {"role": "assistant", "content": ANSWER},
                     "finish_reason": "stop",
                 }
-                usage = {"prompt_tokens": 42, "completion_tokens": 8, "total_tokens": 50}
                 reply = {"id": "c", "object": "chat.completion", "created": 0, "model": "chat"}
-                reply |= {"choices": [choice], "usage": usage}
+                reply |= {"choices": [choice], "usage": USAGE}
         return web.Response(body=orjson.dumps(reply), content_type="application/json")
 
     def _events(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -99,6 +101,19 @@ class InstantUpstream:
         yield head | {"choices": [], "usage": usage | {"prompt_tokens_details": {"cached_tokens": 0}}}
 
 
+def _chunks() -> Iterator[dict[str, Any]]:
+    head = {"id": "c", "object": "chat.completion.chunk", "created": 0, "model": "chat"}
+    for token in re.findall(r" ?\w+|\.", ANSWER):
+        yield head | {"choices": [{"index": 0, "delta": {"content": token}, "finish_reason": None}]}
+    yield head | {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
+    yield head | {"choices": [], "usage": USAGE}
+
+
+def _stream(events: Iterator[dict[str, Any]]) -> web.Response:
+    data = b"".join(b"data: %b\n\n" % orjson.dumps(event) for event in events)
+    return web.Response(body=data + b"data: [DONE]\n\n", content_type="text/event-stream")
+
+
 def serve_upstream(port: int) -> None:
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", InstantUpstream().answer)
@@ -107,7 +122,7 @@ def serve_upstream(port: int) -> None:
 
 @contextmanager
 def upstream() -> Iterator[Target]:
-    port = _free_port()
+    port = free_port()
     process = multiprocessing.get_context("spawn").Process(target=serve_upstream, args=(port,))
     process.start()
     try:
@@ -117,35 +132,44 @@ def upstream() -> Iterator[Target]:
 
 
 @contextmanager
-def partywall(folder: Path, upstream_url: str, command: list[str]) -> Iterator[Target]:
+def partywall(
+    folder: Path, upstream_url: str, command: list[str], *, hosted: bool = False
+) -> Iterator[Target]:
     """It is named for its folder."""
     folder.mkdir()
-    port, config = _free_port(), folder / "partywall.yaml"
+    port, config = free_port(), folder / "partywall.yaml"
     model = {"name": "chat", "source": SOURCE, "upstream": {"kind": "vllm", "urls": [upstream_url]}}
+    if hosted:
+        provider = {"api": "openai", "url": upstream_url, "model": "chat"}
+        model = {"name": "chat", "max_model_len": 4096, "provider": provider}
     config.write_text(json.dumps({"port": port, "admin_port": 0, "data_dir": "data", "models": [model]}))
     limits = ["--rpm", "10000000", "--tpm", "1000000000", "--concurrency", "1000"]
     key = subprocess.check_output(
         [*command, "tenant", "add", "bench", *limits, "--config", config], text=True
     )
-    with _server(
+    with running(
         folder.name, [*command, "serve", "--config", str(config)], port, key.strip(), folder
     ) as target:
         yield target
 
 
 @contextmanager
-def litellm(folder: Path, upstream_url: str, command: str) -> Iterator[Target]:
-    port, config, key = _free_port(), folder / "litellm.yaml", f"sk-{secrets.token_hex(16)}"
-    route = {"model": "hosted_vllm/chat", "api_base": f"{upstream_url}/v1", "api_key": "none"}
+def litellm(folder: Path, upstream_url: str, command: str, *, hosted: bool) -> Iterator[Target]:
+    port, config, key = free_port(), folder / "litellm.yaml", f"sk-{secrets.token_hex(16)}"
+    route = {
+        "model": "openai/chat" if hosted else "hosted_vllm/chat",
+        "api_base": f"{upstream_url}/v1",
+        "api_key": "none",
+    }
     models = [{"model_name": "chat", "litellm_params": route}]
     config.write_text(json.dumps({"model_list": models, "general_settings": {"master_key": key}}))
     flags = ["--host", "127.0.0.1", "--port", str(port), "--config", str(config), "--telemetry", "False"]
-    with _server("litellm", [command, *flags], port, key, folder) as target:
+    with running("litellm", [command, *flags], port, key, folder) as target:
         yield target
 
 
 @contextmanager
-def _server(name: str, command: list[str], port: int, key: str, folder: Path) -> Iterator[Target]:
+def running(name: str, command: list[str], port: int, key: str, folder: Path) -> Iterator[Target]:
     # These keep LiteLLM from fetching its tables, and from spending time on logs.
     local = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "BLOG_POSTS")
     env = os.environ | {f"LITELLM_LOCAL_{table}": "True" for table in local} | {"LITELLM_LOG": "ERROR"}
@@ -157,7 +181,7 @@ def _server(name: str, command: list[str], port: int, key: str, folder: Path) ->
             process.terminate()
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as free:
         return int(free.getsockname()[1])
 
@@ -213,6 +237,7 @@ def main(
     release: Annotated[
         str | None, typer.Option(help="Another release's partywall command, to measure in LiteLLM's place.")
     ] = None,
+    provider: Annotated[bool, typer.Option(help="Use the upstream as a provider, with the marker.")] = False,
     runs: Annotated[int, typer.Option(min=1)] = 3,
     seconds: Annotated[int, typer.Option(min=1, help="The length of each run.")] = 5,
     output: Annotated[Path | None, typer.Option("--json", help="Save the figures here.")] = None,
@@ -222,11 +247,12 @@ def main(
         script = folder / "chat.lua"
         script.write_text(WRK_SCRIPT)
         direct = stack.enter_context(upstream())
-        ours = partywall(folder / "partywall", direct.url, [sys.executable, "-m", "partywall"])
+        own_command = [sys.executable, "-m", "partywall"]
+        ours = partywall(folder / "partywall", direct.url, own_command, hosted=provider)
         peer = (
             partywall(folder / "release", direct.url, [release])
             if release
-            else litellm(folder, direct.url, command)
+            else litellm(folder, direct.url, command, hosted=provider)
         )
         gateways = [stack.enter_context(ours), stack.enter_context(peer)]
         comparisons = measure(direct, gateways, script, runs, seconds)
