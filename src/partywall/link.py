@@ -98,9 +98,16 @@ def bearer(api_key: str | None) -> dict[str, str]:
 
 class Link:
     def __init__(
-        self, url: str, headers: Mapping[str, str], read_timeout: float, *, keep_alive: float
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        read_timeout: float,
+        *,
+        keep_alive: float,
+        resends: bool = True,
     ) -> None:
-        """An idle connection is kept for `keep_alive` seconds."""
+        """An idle connection is kept for `keep_alive` seconds. If it `resends`, a stale one is replaced."""
+        self._resends = resends and keep_alive > 0
         self._url = url
         self._keep_alive = keep_alive
         self._headers = {"Content-Type": "application/json", **headers}
@@ -147,7 +154,7 @@ class Link:
         try:
             response = await send()
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-            if session.closed or not self._keep_alive:
+            if session.closed or not self._resends:
                 raise
             response = await send()  # the engine may have closed an idle connection just as we took it
         self._responses.add(response)

@@ -61,7 +61,7 @@ def sent(api, conversation, tenant):
     relay = backend.prepare(admit(job, backend.capacity), fields := FieldReport())
     if fields.has_refusals:
         return None, None
-    return orjson.loads(orjson.dumps(relay._body)), relay._marking.marker.letters
+    return orjson.loads(orjson.dumps(relay._body)), relay._marked.marker.letters
 
 
 # These sort before and after anything.

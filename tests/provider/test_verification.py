@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, closing
 
 import pytest
 
+from partywall.audit.sharing import Reading, compare
 from partywall.audit.significance import lead_needed, looks
 from partywall.config.models import ModelConfig
 from partywall.core.admission import admit
@@ -15,8 +16,8 @@ from partywall.core.fields import FieldReport
 from partywall.core.relay import RelayedChat, estimate
 from partywall.core.scope import probe_scope
 from partywall.provider.assembly import open_provider
-from partywall.provider.verification import ALPHA
-from tests.support.provider import KEY, Failing, Provider, laid_out
+from partywall.provider.verification import ALPHA, COUNTED_TRIALS
+from tests.support.provider import KEY, Answer, Failing, Provider, laid_out
 
 
 @pytest.fixture
@@ -127,6 +128,35 @@ async def test_a_probe_that_is_sent_again_is_not_taken_for_a_leak(started, monke
         assert "messages: counts show a cache and no hit across scopes" in backend.said
 
 
+async def test_a_preamble_that_is_cached_at_times_is_not_taken_for_a_leak(started, monkeypatch):
+    async def with_one_hit(*args, **options):
+        comparison = await compare(*args, **options)
+        if options["samples"] == COUNTED_TRIALS:  # by chance, none of the misses met the preamble
+            comparison.opening, comparison.misses = Reading(1, 0), [Reading(1, 0)] * 3
+            comparison.hits[0] = Reading(1, 32)
+        return comparison
+
+    monkeypatch.setattr("partywall.provider.verification.compare", with_one_hit)
+    async with started("preamble") as backend:
+        assert "P1" in backend.promises
+    with pytest.raises(SetupError, match="as shown by its counts"):
+        async with started("plain"):
+            pass
+
+
+async def test_a_stray_refusal_clears_nothing(started):
+    with pytest.raises(SetupError, match="messages from another's cache"):
+        async with started("filters,system last"):
+            pass
+
+
+async def test_messages_that_are_always_refused_clear_nothing(started, provider):
+    provider.answer(Answer("ok"), *[Failing(400)] * 3)
+    with pytest.raises(SetupError, match="could not be verified"):
+        async with started("plain"):
+            pass
+
+
 async def test_prompts_grow_past_the_least_length_that_is_cached(started, monkeypatch):
     monkeypatch.setattr("tests.support.provider.LEAST_CACHED", 1024)
     with pytest.raises(SetupError, match="from another's cache"):
@@ -160,6 +190,12 @@ async def test_verification_keeps_to_its_cap(started, provider):
         async with started("plain", verify_tokens=5000):
             pass
     assert 3000 < sum(len([*laid_out(body["messages"])]) + 7 for body in provider.requests) <= 5000
+
+
+async def test_what_was_left_unfinished_is_taken_up_once_the_cap_is_raised(started):
+    for cap, has_p1 in ((5000, False), (10**6, True)):
+        async with started("plain", verify_tokens=cap, serve_inconclusive=True) as backend:
+            assert ("P1" in backend.promises) == has_p1
 
 
 async def test_a_wrong_key_fails_at_once_and_is_not_shown(started, provider, monkeypatch):

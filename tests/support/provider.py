@@ -30,6 +30,7 @@ class Answer:
     thinking: str = ""
     redacted: str = ""
     calls: list = field(default_factory=list)
+    thinks_again: bool = False  # before each call
     finish: str | None = None
     events: list | None = None  # sent in place of all the above
     cut_after: int | None = None
@@ -42,6 +43,7 @@ class Failing:
     status: int
     words: str = "failed"
     retry_after: str | None = None
+    members: dict = field(default_factory=dict)  # more of the error
 
 
 def marker_of(body):
@@ -121,6 +123,8 @@ class Provider:
             answer = Failing(401, f"Incorrect API key provided: {key}")
         elif "no tools" in quirks and "tools" in body:
             answer = Failing(400, "tools are not enabled")
+        elif "filters" in quirks and len(self.requests) in (2, 4, 30):
+            answer = Failing(400, "content_filter")
         elif "reasons" in quirks and body["max_tokens"] < 16:
             answer = Failing(400, "max_tokens is too low")
         headers = {
@@ -130,7 +134,7 @@ class Provider:
         }
         if isinstance(answer, Failing):
             headers |= {"retry-after": answer.retry_after} if answer.retry_after else {}
-            error = {"message": f"{answer.words} ({PROVIDER_ID}, {KEY})"}
+            error = {"message": f"{answer.words} ({PROVIDER_ID}, {KEY})", **answer.members}
             return web.json_response({"error": error}, status=answer.status, headers=headers)
 
         prompt, cached, written = self._look_up(body, quirks, at_breakpoints=route == "messages")
@@ -138,6 +142,8 @@ class Provider:
             await asyncio.sleep(MISS_SECONDS)
         if "counts by salt" in quirks:
             cached = self._look_up(body, {"salted"}, at_breakpoints=False)[1]
+        if "preamble" in quirks and "<session>" in str(body):  # its own, and cached only at times
+            prompt, cached = prompt + 32, cached or 32 * (len(self.requests) % 7 == 0)
         if "flaky" in quirks and len(self.requests) % 5 == 0:  # once the prompt is cached
             raise web.HTTPInternalServerError
         counts = answer.prompt_tokens or prompt, 0 if "no counts" in quirks else cached, written
@@ -230,6 +236,9 @@ def _as_anthropic(body, answer, prompt, cached, written):
         deltas = [{"type": "text_delta", "text": each} for each in _pieces(answer.text, body)]
         blocks.append(({"type": "text", "text": ""}, deltas))
     for place, arguments in answer.calls:
+        if answer.thinks_again:
+            deltas = [{"type": "signature_delta", "signature": f"before:{arguments}"}]
+            blocks.append(({"type": "thinking", "thinking": "", "signature": ""}, deltas))
         call = {"type": "tool_use", "id": PROVIDER_ID, "name": body["tools"][place]["name"], "input": {}}
         pieces = _pieces(arguments, body)
         blocks.append((call, [{"type": "input_json_delta", "partial_json": each} for each in pieces]))

@@ -29,7 +29,8 @@ RELIABLE_HITS = 0.6  # the share of a key's own repeats that must hit before mis
 
 SHARED_FIX = (
     "Give each tenant a cache of its own. On vLLM or SGLang, have the gateway set a secret cache_salt "
-    "for each tenant on every request. On llama.cpp, run a server for each tenant. Or use partywall. "
+    "for each tenant on every request. On llama.cpp, run a server for each tenant. At a hosted provider, "
+    "open each tenant's text, tools and schemas with a secret of its own. Or use partywall. "
     "Two keys of one tenant are meant to share: audit with keys of different tenants."
 )
 SALTED_FIX = (

@@ -32,4 +32,8 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
             size = "" if text is None else f"{len(text)} characters, "
             audience = "all tenants" if prefix.audience == "all" else ", ".join(prefix.audience)
             lines.append(f"  shared prefix {index}: {size}for {audience}")
+        if model.shared_prefixes and model.provider and model.provider.field:
+            lines.append(
+                f"  none of them is shared, since {model.provider.field} keeps all of a prompt apart"
+            )
     print(*lines, "The config is valid.", sep="\n")

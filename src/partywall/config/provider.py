@@ -4,7 +4,7 @@ import re
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from partywall.config.section import Section
 from partywall.config.upstream import base_url
@@ -52,10 +52,11 @@ class ProviderConfig(Section):
 
     @field_validator("url")
     @classmethod
-    def _is_a_base_url(cls, url: str) -> str:
+    def _is_a_base_url(cls, url: str, info: ValidationInfo) -> str:
         """People paste a client's base URL, which for Anthropic has no version, or a whole route."""
         url = re.sub(r"/(chat/completions|messages|embeddings)$", "", base_url(url))
-        return url if urlsplit(url).path else f"{url}/v1"
+        has_version = url.endswith("/v1") if info.data.get("api") == "anthropic" else urlsplit(url).path
+        return url if has_version else f"{url}/v1"
 
     @field_validator("isolation", mode="before")
     @classmethod
@@ -82,9 +83,9 @@ class ProviderConfig(Section):
     def _nothing_is_ignored(self) -> Self:
         if self.api != "openai" and self.task == "embed":
             raise ValueError("only the api openai has embeddings")
-        if self.api != "openai" or self.task == "embed":
-            for name in sorted({"max_tokens_field", "explicit_breakpoints"} & self.model_fields_set):
-                raise ValueError(f"{name} is only for chat on the api openai")
+        stated = {"max_tokens_field", "explicit_breakpoints"} & self.model_fields_set
+        if stated and (self.api != "openai" or self.task == "embed"):
+            raise ValueError(f"{min(stated)} is only for chat on the api openai")
         return self
 
     @model_validator(mode="after")

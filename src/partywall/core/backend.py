@@ -97,8 +97,12 @@ class Relay(Protocol):
     """One conversation, written out for its provider."""
 
     @property
-    def marked(self) -> Sequence[str]:
+    def marked_parts(self) -> Sequence[str]:
         """Those of "messages", "tools" and "schema" that got a marker."""
+
+    @property
+    def counted(self) -> Usage | None:
+        """The provider's bill, once its reply is whole, even if that reply then proves to be no good."""
 
     def events(self) -> AsyncGenerator[RelayedEvent, None]:
         """Sends it. Gives deltas and then one end, or raises. Closing the events hangs up."""

@@ -98,6 +98,8 @@ def _optional_texts(conversation: Conversation) -> Iterator[str]:
     if isinstance(conversation.output_format, JsonOutput):
         yield as_json(conversation.output_format.schema).decode()
     for message in conversation.messages:
-        yield message.reasoning
+        yield message.name or ""
+        # The text of signed reasoning may be a summary, or left out. All of it is in the signature.
+        yield "".join(signed.signature for signed in message.signed_reasoning) or message.reasoning
         if message.tool_calls:
             yield as_json(message.tool_calls).decode()

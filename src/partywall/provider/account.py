@@ -4,8 +4,10 @@ import asyncio
 import logging
 import random
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from math import inf
+from functools import partial
+from math import ceil, inf
 from typing import TypeVar
 
 from partywall.core.admission import Backlog
@@ -14,12 +16,13 @@ from partywall.core.errors import Unavailable, UpstreamTimeout
 from partywall.core.queueing import FairQueue
 from partywall.core.scope import PROBE_TENANT, Scope
 from partywall.link import Failure, Final, Link
-from partywall.provider.failures import AccountFault, explain, retry_after
+from partywall.provider.failures import AccountFault, explain, not_verified, retry_after
 
 MAX_ATTEMPTS = 3
 FIRST_BACKOFF = 0.25
 MAX_WAIT = 10.0  # for a longer Retry-After the request is refused, and its client waits instead
 ALERT_INTERVAL = 600.0
+SEAT_SHARE = 0.75  # the most that one tenant holds, since a reply may keep its seat for minutes
 
 ResultT = TypeVar("ResultT")
 
@@ -37,8 +40,10 @@ class Account:
         self._concurrency = concurrency
         self._alert = alert
         self._backlog = Backlog(max_queue)
-        self._queue: FairQueue[bool] = FairQueue(self._leave)
+        self._queue: FairQueue[str] = FairQueue(self._leave)
         self._running = 0
+        self._seats: Counter[str] = Counter()  # by tenant
+        self._is_shut = False
         self._paused_until: dict[str, float] = {}  # by tenant
         self._alerted_at = -inf
 
@@ -49,6 +54,11 @@ class Account:
     def forget(self, tenant: str) -> None:
         self._paused_until.pop(tenant, None)
 
+    async def shut(self) -> None:
+        """Ends what is running, and lets out nothing more: not what waits, and no retry."""
+        self._is_shut = True
+        await self.link.cut()
+
     async def send(
         self,
         scope: Scope,
@@ -58,14 +68,16 @@ class Account:
     ) -> ResultT:
         """Runs `exchange` in a seat, and again if it fails in a way that may pass before it `has_begun`."""
         tenant, attempts = scope.tenant, 0
-        most_attempts = (
-            1 if tenant is PROBE_TENANT else MAX_ATTEMPTS
-        )  # a probe must not hit its own first try
+        # A probe must not hit its own first try.
+        most_attempts = 1 if tenant is PROBE_TENANT else MAX_ATTEMPTS
+        take = partial(self._take, tenant.name)
         with self._backlog.hold(tenant.name, 1):
             while True:
                 await self._sit_out_pause(tenant.name)
-                seat = await self._queue.acquire(tenant.name, self._take, tokens=tokens, weight=tenant.weight)
+                seat = await self._queue.acquire(tenant.name, take, tokens=tokens, weight=tenant.weight)
                 try:
+                    if self._is_shut:
+                        raise not_verified()
                     if self._pause_of(tenant.name):  # it began while this request waited for its seat
                         continue
                     return await exchange()
@@ -101,11 +113,17 @@ class Account:
     def _pause_of(self, tenant: str) -> float:
         return max(0.0, self._paused_until.get(tenant, 0.0) - time.monotonic())
 
-    def _take(self) -> bool | None:
-        if self._running >= self._concurrency:
+    def _take(self, tenant: str) -> str | None:
+        # A probe is timed, so it never waits for tenants.
+        is_full = self._running >= self._concurrency and tenant != PROBE_TENANT.name
+        if is_full or self._seats[tenant] >= ceil(SEAT_SHARE * self._concurrency):
             return None
         self._running += 1
-        return True
+        self._seats[tenant] += 1
+        return tenant
 
-    def _leave(self, _: bool) -> None:
+    def _leave(self, tenant: str) -> None:
         self._running -= 1
+        self._seats[tenant] -= 1
+        if not self._seats[tenant]:
+            del self._seats[tenant]

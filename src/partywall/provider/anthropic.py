@@ -1,11 +1,12 @@
 """Anthropic's Messages. It caches only at breakpoints, and the gateway places all of them."""
 
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any
 
 import orjson
-from pydantic import NonNegativeInt
 
 from partywall.core.conversation import (
     Conversation,
@@ -23,15 +24,16 @@ from partywall.core.jobs import Usage
 from partywall.core.replies import CallArguments, CallStart, EndReason, Reasoning, ReplyEnd, ReplyPart, Text
 from partywall.link import EngineReply, Final, Unready, parse
 from partywall.provider.api import (
+    Count,
     Json,
     Outgoing,
     call_id,
+    parameters_of,
     pieces_of,
+    refuse_unsupported,
     sampling_members,
-    unsupported,
 )
 from partywall.provider.failures import reported_in_stream
-from partywall.text.calls import NO_PARAMETERS
 
 _SAMPLING = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "stop": "stop_sequences"}
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
@@ -43,6 +45,9 @@ _END_REASONS: dict[str, EndReason] = {
     "tool_use": "tool_calls",
     "refusal": "content_filter",
 }
+# Thinking must go back where it stood, and a turn here keeps no order among its text, calls and reasoning.
+# So a signature that came after some of those says how many characters and calls, as in "12.1.SIGNATURE".
+_PLACED_SIGNATURE = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})\.(.+)")
 
 
 class Anthropic:
@@ -53,7 +58,7 @@ class Anthropic:
 
     def write(self, request: Outgoing, fields: FieldReport) -> Json:
         conversation = request.conversation
-        _report(conversation, fields)
+        _report_fields(conversation, fields)
         tools = [_tool(tool) for tool in conversation.tools]
         blocks = [list(_blocks(message)) for message in conversation.messages]
         _add_breakpoints(request, tools, blocks)
@@ -77,14 +82,12 @@ class Anthropic:
         return _Reader()
 
 
-def _report(conversation: Conversation, fields: FieldReport) -> None:
+def _report_fields(conversation: Conversation, fields: FieldReport) -> None:
     messages, name = conversation.messages, fields.spelling("messages")
-    if conversation.ending == "new_reply" and messages[-1].role == "assistant":  # it would be continued
-        unsupported("messages", fields, "a new reply after the assistant's own message")
     if conversation.output_format == JsonOutput():
-        unsupported("response_format", fields, "json_object, only a JSON schema")
+        refuse_unsupported("response_format", fields, "json_object, only a JSON schema")
     if conversation.template_options:
-        unsupported("chat_template_kwargs", fields)
+        refuse_unsupported("chat_template_kwargs", fields)
     if any(message.name for message in messages):
         fields.ignore(f"{name}.name")
     if any(message.reasoning and not message.signed_reasoning for message in messages):
@@ -94,18 +97,41 @@ def _report(conversation: Conversation, fields: FieldReport) -> None:
 
 
 def _blocks(message: Message) -> Iterator[Json]:
-    content = [_part(piece) for piece in pieces_of(message)]
-    if message.role == "tool":
+    if message.role == "assistant":
+        yield from _reply_blocks(message)
+    elif message.role == "tool":
+        content = _parts(pieces_of(message))
         yield {"type": "tool_result", "tool_use_id": call_id(message.tool_call_id), "content": content}
-        return
+    else:
+        yield from _parts(pieces_of(message))
+
+
+def _reply_blocks(message: Message) -> Iterator[Json]:
+    characters = calls = 0  # that have been written
     for signed in message.signed_reasoning:
+        signature = signed.signature
+        if placed := _PLACED_SIGNATURE.fullmatch(signature):
+            text_end, calls_end = max(characters, int(placed[1])), max(calls, int(placed[2]))
+            yield from _text_and_calls(
+                message.content[characters:text_end], message.tool_calls[calls:calls_end]
+            )
+            characters, calls, signature = text_end, calls_end, placed[3]
         if signed.text is None:
-            yield {"type": "redacted_thinking", "data": signed.signature}
+            yield {"type": "redacted_thinking", "data": signature}
         else:
-            yield {"type": "thinking", "thinking": signed.text, "signature": signed.signature}
-    yield from content
-    for call in message.tool_calls:
+            yield {"type": "thinking", "thinking": signed.text, "signature": signature}
+    yield from _text_and_calls(message.content[characters:], message.tool_calls[calls:])
+
+
+def _text_and_calls(text: str, calls: Iterable[ToolCall]) -> Iterator[Json]:
+    yield from _parts([text])
+    for call in calls:
         yield {"type": "tool_use", "id": call_id(call.id), "name": call.name, "input": _input(call)}
+
+
+def _parts(pieces: Iterable[str | Image]) -> list[Json]:
+    """A block of nothing but white space would be refused."""
+    return [_part(piece) for piece in pieces if isinstance(piece, Image) or piece.strip()]
 
 
 def _part(piece: str | Image) -> Json:
@@ -137,9 +163,7 @@ def _add_breakpoints(request: Outgoing, tools: list[Json], blocks: list[list[Jso
         ends.append(tools[declared.tools - 1])
     elif declared.messages and (last := blocks[declared.messages - 1]):
         text = last[0]["text"]
-        last[:] = [
-            _part(piece) for piece in (text[: declared.characters], text[declared.characters :]) if piece
-        ]
+        last[:] = _parts([text[: declared.characters], text[declared.characters :]])
         ends.append(last[0])
     if request.is_reusable:  # a write costs more than a miss
         # The end of the system text, the last turn, and the one before, from which a history may branch.
@@ -173,6 +197,11 @@ def _turns(
             turns[-1]["content"] += content
         elif content:
             turns.append({"role": role, "content": [*content]})
+    if not turns or (conversation.ending == "new_reply" and turns[-1]["role"] == "assistant"):
+        # The assistant's own message would be continued.
+        refuse_unsupported(
+            "messages", fields, "a conversation that ends without any text of a user or a tool"
+        )
     return system, turns
 
 
@@ -180,7 +209,7 @@ def _tool(tool: Tool) -> Json:
     written = {
         "name": tool.name,
         "description": tool.description,
-        "input_schema": tool.parameters or NO_PARAMETERS,
+        "input_schema": parameters_of(tool),
     }
     return written | ({"strict": True} if tool.strict else {})
 
@@ -221,16 +250,16 @@ def _output_config(conversation: Conversation, fields: FieldReport) -> Json:
 
 
 class _OutputDetails(EngineReply):
-    thinking_tokens: NonNegativeInt = 0
+    thinking_tokens: Count = 0
 
 
 class _Counts(EngineReply):
     """Each is a total so far, or left out."""
 
-    input_tokens: NonNegativeInt | None = None  # without those that were read from the cache or written to it
-    cache_read_input_tokens: NonNegativeInt | None = None
-    cache_creation_input_tokens: NonNegativeInt | None = None
-    output_tokens: NonNegativeInt | None = None
+    input_tokens: Count | None = None  # without those that were read from the cache or written to it
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
+    output_tokens: Count | None = None
     output_tokens_details: _OutputDetails | None = None
 
 
@@ -266,6 +295,7 @@ class _Reader:
         self._counts: dict[str, Any] = {}
         self._thinking: list[str] = []
         self._signature = ""
+        self._characters = self._calls = 0
         self._stop = _Piece()
         self._is_whole = False
 
@@ -287,7 +317,7 @@ class _Reader:
                 yield from self._add(event.delta)
             case "content_block_stop":
                 if self._signature:
-                    yield SignedReasoning("".join(self._thinking), self._signature)
+                    yield self._signed("".join(self._thinking), self._signature)
                 self._thinking, self._signature = [], ""
             case "message_delta":
                 self._stop = event.delta
@@ -301,18 +331,17 @@ class _Reader:
             raise Unready("ended its stream before the reply was whole")
         if self._stop.stop_reason not in _END_REASONS:  # such as schema_enforcement_failed
             raise Final("gave up on the reply")
-        if "input_tokens" not in self._counts:
-            raise Final("sent no count of tokens")
         thought = self._counts.get("output_tokens_details", {}).get("thinking_tokens", 0)
         return [], ReplyEnd(0, _END_REASONS[self._stop.stop_reason], self._stop.stop_sequence, thought)
 
     def _start(self, block: _Piece) -> Iterator[ReplyPart]:
         if block.type == "redacted_thinking":
-            yield SignedReasoning(None, block.data)
+            yield self._signed(None, block.data)
         elif block.type == "tool_use":
+            self._calls += 1
             yield CallStart("", block.name)
             if block.input:
-                yield CallArguments(orjson.dumps(block.input).decode())
+                yield CallArguments(json.dumps(block.input))
         elif block.type in ("text", "thinking"):
             yield from self._add(block)
         else:
@@ -324,6 +353,11 @@ class _Reader:
             self._thinking.append(piece.thinking)
             yield Reasoning(piece.thinking)
         if piece.text:
+            self._characters += len(piece.text)
             yield Text(piece.text)
         if piece.partial_json:
             yield CallArguments(piece.partial_json)
+
+    def _signed(self, text: str | None, signature: str) -> SignedReasoning:
+        place = f"{self._characters}.{self._calls}." if self._characters or self._calls else ""
+        return SignedReasoning(text, place + signature)

@@ -7,14 +7,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
-from partywall.core.conversation import Conversation, Image, Message
+from pydantic import Field
+
+from partywall.core.conversation import Conversation, Image, Message, Tool
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Sampling, Usage
 from partywall.core.replies import ReplyEnd, ReplyPart
+from partywall.text.calls import NO_PARAMETERS
 
 Json = dict[str, Any]
+Count = Annotated[int, Field(ge=0, le=10**8)]  # of tokens. A wilder one would overflow the usage records
 
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
@@ -68,7 +72,7 @@ class Api(Protocol):
     def reader(self) -> Reader: ...
 
 
-def unsupported(name: str, fields: FieldReport, what: str | None = None) -> None:
+def refuse_unsupported(name: str, fields: FieldReport, what: str | None = None) -> None:
     name = fields.spelling(name)
     fields.refuse(name, f"This model's provider doesn't take {what or name}.")
 
@@ -82,7 +86,7 @@ def sampling_members(sampling: Sampling, spellings: Mapping[str, str], fields: F
         if value == getattr(_DEFAULTS, name) and name not in sampling.stated & {"temperature", "top_p"}:
             continue
         if name not in spellings:
-            unsupported(name, fields)
+            refuse_unsupported(name, fields)
         elif name == "logit_bias":
             members[spellings[name]] = {str(token): bias for token, bias in value.items()}
         else:
@@ -100,6 +104,11 @@ def pieces_of(message: Message) -> Iterator[str | Image]:
         start = image.offset
     if text := message.content[start:]:
         yield text
+
+
+def parameters_of(tool: Tool) -> Mapping[str, Any]:
+    """Providers refuse a strict tool whose schema allows members that it doesn't list."""
+    return tool.parameters or {**NO_PARAMETERS, **({"additionalProperties": False} if tool.strict else {})}
 
 
 def call_id(given: str | None) -> str:

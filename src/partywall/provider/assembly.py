@@ -28,7 +28,8 @@ def open_provider(
     if config is None or window is None:
         raise ValueError(f"{model.name} has no provider")
     api, api_key = _APIS[config.api](config), read_api_key(config.api_key_env)
-    link = Link(config.url, api.headers(api_key), config.read_timeout, keep_alive=KEEP_ALIVE)
+    # The account makes all retries, so that it can count them and keep a probe from hitting itself.
+    link = Link(config.url, api.headers(api_key), config.read_timeout, keep_alive=KEEP_ALIVE, resends=False)
     account = Account(
         link,
         window=window,
@@ -39,7 +40,7 @@ def open_provider(
     sender = ChatSender(config, api, account) if config.task == "generate" else None
     prober = Prober(config, account, sender)
     clearance = Clearance(
-        config, api_key=api_key, window=window, prober=prober, link=link, store=store, alert=alert
+        config, api_key=api_key, window=window, prober=prober, account=account, store=store, alert=alert
     )
     if sender:
         return HostedChats(sender, Capacity(window), clearance, prober)

@@ -9,15 +9,16 @@ from partywall.config.provider import ProviderConfig
 from partywall.core.admission import Admitted, Capacity
 from partywall.core.backend import Load
 from partywall.core.conversation import Conversation, JsonOutput, Message
-from partywall.core.errors import PartywallError, Unavailable
+from partywall.core.errors import PartywallError
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Usage
 from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEmbedding
 from partywall.provider.account import Account
-from partywall.provider.api import unsupported
+from partywall.provider.api import refuse_unsupported
 from partywall.provider.chat import ChatRelay, ChatSender, without_developers
 from partywall.provider.clearance import Clearance
 from partywall.provider.embeddings import Vectors, embed
+from partywall.provider.failures import not_verified
 from partywall.provider.probe import OverBudget, Prober
 from partywall.tenancy.passes import pass_name
 
@@ -56,7 +57,7 @@ class Hosted:
 
     async def close(self) -> None:
         await self._clearance.close()
-        await self._account.link.cut()
+        await self._account.shut()
 
     async def erase(self, tenant: str) -> None:
         """Its secret is gone, and with it the only way to its part of the provider's cache."""
@@ -67,7 +68,7 @@ class Hosted:
 
     def _require_clearance(self) -> None:
         if not self.ready:
-            raise Unavailable("This model's provider is not verified now. Try again later.", retry_after=60)
+            raise not_verified()
 
 
 class HostedEmbeddings(Hosted):
@@ -91,12 +92,12 @@ class HostedChats(Hosted):
 
     def describe(self) -> list[str]:
         marker = "isolated by a marker, which the gateway adds to each prompt, tool and schema"
-        images = "each image has a scoped uuid, for vLLM; any other" if self._sender.keys_images else "its"
-        return [
-            *([] if self._config.field else [marker]),
-            *super().describe(),
-            f"{images} cache of images is outside P1",
-        ]
+        images = (
+            "each image has a scoped uuid, which only vLLM is known to honour"
+            if self._sender.keys_images
+            else "its cache of images is outside P1"
+        )
+        return [*([] if self._config.field else [marker]), *super().describe(), images]
 
     async def start(self) -> None:
         await super().start()
@@ -107,11 +108,11 @@ class HostedChats(Hosted):
         job, outcome_of = admitted.job, self._clearance.outcome_of
         output = job.conversation.output_format
         if job.conversation.tools and outcome_of("tools") == "refused":
-            unsupported("tools", fields)
+            refuse_unsupported("tools", fields)
         elif job.conversation.tools and outcome_of("tools") == "not in the prompt":
             fields.ignore("tools")
         if isinstance(output, JsonOutput) and output.schema is not None and outcome_of("schema") == "refused":
-            unsupported("response_format", fields)
+            refuse_unsupported("response_format", fields)
         tenant = job.scope.tenant.name
         readable = [each for each in self._prefixes if each.audience is None or tenant in each.audience]
         return self._sender.prepare(job, readable, fields)

@@ -10,6 +10,7 @@ import orjson
 from partywall.config.provider import ProviderConfig
 from partywall.core.conversation import Message
 from partywall.core.fields import FieldReport
+from partywall.core.jobs import Usage
 from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEvent, as_json
 from partywall.core.replies import ReplyDelta, ReplyEnd, ReplyPart
 from partywall.core.scope import PROBE_TENANT, Scope
@@ -18,7 +19,7 @@ from partywall.prompt import Marker
 from partywall.provider.account import Account
 from partywall.provider.api import Api, Outgoing
 from partywall.provider.checks import check_request
-from partywall.provider.honesty import ReplyCheck
+from partywall.provider.honesty import ReplyCheck, checked_counts
 from partywall.provider.marking import Marked, mark
 from partywall.provider.unmarking import Unmarker
 
@@ -53,7 +54,7 @@ class ChatSender:
         self, job: RelayedChat, readable: Sequence[MessagePrefix], fields: FieldReport
     ) -> "ChatRelay":
         config, scope = self.config, job.scope
-        check_request(job.conversation, fields, accepts_grammars=config.accept_shared_grammar_cache)
+        check_request(job, fields, accepts_grammars=config.accept_shared_grammar_cache)
         conversation = replace(job.conversation, messages=without_developers(job.conversation.messages))
         request = Outgoing(
             conversation=conversation,
@@ -79,11 +80,12 @@ class ChatRelay:
     def __init__(
         self, sender: ChatSender, job: RelayedChat, body: orjson.Fragment, marked: Marked | None
     ) -> None:
-        self.marked = marked.parts if marked else ()
+        self.marked_parts = marked.parts if marked else ()
+        self.counted: Usage | None = None
         self._sender = sender
         self._job = job
         self._body = body
-        self._marking = marked
+        self._marked = marked
         self._has_begun = False
         self._outbox: asyncio.Queue[RelayedEvent | Exception] = asyncio.Queue()
 
@@ -113,7 +115,7 @@ class ChatRelay:
     async def _exchange(self) -> None:
         api, link = self._sender.api, self._sender.account.link
         reader, check = api.reader(), ReplyCheck(self._job)
-        unmarker = Unmarker(self._marking) if self._marking else None
+        unmarker = Unmarker(self._marked) if self._marked else None
         size = 0
 
         def emit(parts: Iterable[ReplyPart]) -> None:
@@ -134,10 +136,13 @@ class ChatRelay:
 
         await link.stream(api.path, self._body, take)
         last_parts, end = reader.finish()
+        usage = self.counted = checked_counts(reader.usage)
         pass_on(last_parts)
         if unmarker:
             emit(check.feed(unmarker.finish()))
         if self._job.scope.tenant is not PROBE_TENANT:  # verification wants only the counts and the time
-            last_parts, end = check.finish(end, reader.usage)
+            last_parts, end = check.finish(
+                end, usage, lacks_wrapper=bool(unmarker and unmarker.lacks_wrapper)
+            )
             emit(last_parts)
-        self._outbox.put_nowait(RelayedEvent(end, reader.usage))
+        self._outbox.put_nowait(RelayedEvent(end, usage))

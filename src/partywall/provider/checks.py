@@ -7,25 +7,28 @@ from collections.abc import Iterator
 from partywall.core.conversation import Conversation, Image, JsonOutput
 from partywall.core.errors import InvalidRequest
 from partywall.core.fields import FieldReport
-from partywall.provider.api import unsupported
-from partywall.text.schemas import adopt
+from partywall.core.relay import RelayedChat, as_json
+from partywall.provider.api import refuse_unsupported
+from partywall.text.schemas import adopt, unusable
 from partywall.text.template import THINKING_SWITCHES
 
 MAX_IMAGES = 100
 MAX_IMAGE_BYTES = 5 * 2**20
 
 _DATA_URL = re.compile(r"data:image/(png|jpeg|gif|webp);base64,")
+_OUTSIDE_REFERENCE = re.compile(rb'[{,]"\$(ref|dynamicRef|recursiveRef)":"[^#"]')
 
 
-def check_request(conversation: Conversation, fields: FieldReport, *, accepts_grammars: bool) -> None:
+def check_request(job: RelayedChat, fields: FieldReport, *, accepts_grammars: bool) -> None:
+    conversation = job.conversation
     for name, value in conversation.template_options.items():
         # A template may write any other option at the top of the prompt.
         if name not in THINKING_SWITCHES or not isinstance(value, bool):
-            unsupported("chat_template_kwargs", fields, f"the template option {name[:64]!r}")
+            refuse_unsupported("chat_template_kwargs", fields, f"the template option {name[:64]!r}")
     if conversation.ending == "closed":
-        unsupported("add_generation_prompt", fields)
+        refuse_unsupported("add_generation_prompt", fields)
     if not isinstance(conversation.output_format, JsonOutput | None):
-        unsupported("response_format", fields, "a pattern or choices, only a JSON schema")
+        refuse_unsupported("response_format", fields, "a pattern or choices, only a JSON schema")
     for name in _grammars(conversation, fields):
         if not accepts_grammars:
             message = (
@@ -33,12 +36,27 @@ def check_request(conversation: Conversation, fields: FieldReport, *, accepts_gr
                 "and this model's operator has not set accept_shared_grammar_cache."
             )
             fields.refuse(name, message)
+    if job.sampling.stop and (conversation.output_format or _is_forced(conversation)):
+        name = fields.spelling("stop")
+        fields.refuse(name, f"{name} would cut a JSON reply or a forced call, so it can't go with either.")
+    _check_references(conversation, fields)
     _check_images(conversation, fields)
+
+
+def _is_forced(conversation: Conversation) -> bool:
+    return conversation.tool_choice not in ("auto", "none")
+
+
+def _check_references(conversation: Conversation, fields: FieldReport) -> None:
+    """Wherever one stands, since a provider may read keywords that we don't, and fetch what they name."""
+    for name, part in (("tools", conversation.tools), ("response_format", conversation.output_format)):
+        if part and _OUTSIDE_REFERENCE.search(as_json(part)):
+            raise unusable("a $ref must point into the same schema", fields.spelling(name))
 
 
 def _grammars(conversation: Conversation, fields: FieldReport) -> Iterator[str]:
     """The fields that make a provider compile a schema. Each such schema is held to our limits."""
-    output, is_forced = conversation.output_format, conversation.tool_choice not in ("auto", "none")
+    output, is_forced = conversation.output_format, _is_forced(conversation)
     if isinstance(output, JsonOutput) and output.schema is not None:
         adopt(output.schema, fields.spelling("response_format"))
         yield fields.spelling("response_format")

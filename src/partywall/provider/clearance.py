@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import re
 import time
 from collections.abc import Awaitable, Callable
@@ -12,7 +13,8 @@ from pydantic import TypeAdapter
 
 from partywall.config.provider import ProviderConfig
 from partywall.core.errors import PartywallError, SetupError
-from partywall.link import Failure, Link
+from partywall.link import Failure
+from partywall.provider.account import Account
 from partywall.provider.probe import Channel, OverBudget, Prober
 from partywall.provider.verification import Evidence, Leak, Outcome, Verifier
 from partywall.tenancy.database import StoreUnavailable
@@ -20,7 +22,7 @@ from partywall.tenancy.passes import Pass, pass_name, read_pass, revoke_pass, wr
 from partywall.tenancy.store import Store
 from partywall.tenancy.times import timestamp
 
-RENEWAL_SHARE = 0.1  # of its interval that is left of a pass when it is renewed
+RENEWAL_SHARE = 0.1  # the most that is left of a pass when it is renewed
 RETRY_SECONDS = 60.0
 LISTING_SECONDS = 10.0
 
@@ -31,7 +33,12 @@ log = logging.getLogger(__name__)
 class Findings:
     evidence: list[Evidence]
     tokens: int  # that it cost
+    budget: int  # of tokens
     is_vllm: bool
+
+    @property
+    def is_unfinished(self) -> bool:
+        return any(each.outcome == "unfinished" for each in self.evidence)
 
 
 _FINDINGS = TypeAdapter(Findings)
@@ -52,16 +59,16 @@ class Clearance:
         api_key: str | None,
         window: int,
         prober: Prober,
-        link: Link,
+        account: Account,
         store: Store,
         alert: Callable[[str, str], None],
     ) -> None:
-        self.findings = Findings([], 0, is_vllm=False)
+        self.findings = Findings([], 0, 0, is_vllm=False)
         self.expires_at = 0.0
         self._config = config
         self._prober = prober
         self._verifier = Verifier(config, prober, window)
-        self._link = link
+        self._account = account
         self._store = store
         self._alert = alert
         self._renewing: asyncio.Task[None] | None = None
@@ -113,7 +120,8 @@ class Clearance:
         return count
 
     async def _keep_renewed(self) -> None:
-        margin = self._config.verify_interval * RENEWAL_SHARE
+        # Gateways that share a store begin at different times, so that one pays and the others take its pass.
+        margin = self._config.verify_interval * RENEWAL_SHARE * random.uniform(0.5, 1)
         while True:
             await asyncio.sleep(self.expires_at - margin - time.time())
             # All the attempts of one interval have one budget, however often they fail.
@@ -123,8 +131,13 @@ class Clearance:
                     await self._renew(lasting=margin)
                 except Leak as leak:
                     return await self._convict(leak)
-                except (SetupError, StoreUnavailable) as error:
-                    self._alert("provider_unverified", f"its pass could not be renewed: {error}")
+                except Exception as error:  # whatever it was, the next try may work
+                    cause = (
+                        error
+                        if isinstance(error, PartywallError | StoreUnavailable)
+                        else type(error).__name__
+                    )
+                    self._alert("provider_unverified", f"its pass could not be renewed: {cause}")
                     await asyncio.sleep(min(RETRY_SECONDS, margin))
 
     async def _renew(self, *, lasting: float) -> None:
@@ -133,15 +146,14 @@ class Clearance:
         if stored := await store.in_thread(read_pass, store, self.name):
             findings = _FINDINGS.validate_python(stored.evidence)
             expires_at = min(stored.expires_at, time.time() + config.verify_interval)
-            if expires_at - lasting > time.time() and self._may_serve(findings):
+            could_finish_now = findings.is_unfinished and findings.budget < config.verify_tokens
+            if expires_at - lasting > time.time() and self._may_serve(findings) and not could_finish_now:
                 self.findings, self.expires_at = findings, expires_at
                 return
         findings = await self._verify()
         if not self._may_serve(findings):
             doubts = "; ".join(str(each) for each in findings.evidence if not each.is_clear)
-            fix = (
-                "raise verify_tokens" if "verify_tokens" in doubts else "raise verify_primes, use the marker"
-            )
+            fix = "raise verify_tokens" if findings.is_unfinished else "raise verify_primes, use the marker"
             raise SetupError(
                 f"{config.url} was not cleared ({doubts}): {fix}, "
                 "or set serve_inconclusive to serve without P1"
@@ -156,7 +168,7 @@ class Clearance:
         try:
             if config.task == "embed" and config.field is None:  # nothing is meant to keep scopes apart
                 await prober.greet()
-                return Findings([], prober.spent, is_vllm=False)
+                return Findings([], prober.spent, config.verify_tokens, is_vllm=False)
             log.warning(
                 "verifying %s at %s, with at most %s tokens",
                 config.model,
@@ -168,18 +180,18 @@ class Clearance:
             raise SetupError(f"{config.url} can't be verified within verify_tokens: raise it") from None
         except PartywallError as error:
             raise SetupError(f"{config.url} could not be verified. {error} {_what_to_check(error)}") from None
-        return Findings(evidence, prober.spent, await self._is_vllm())
+        return Findings(evidence, prober.spent, config.verify_tokens, await self._is_vllm())
 
     async def _is_vllm(self) -> bool:
         with suppress(Failure, TimeoutError):
             async with asyncio.timeout(LISTING_SECONDS):
-                return bool(re.search(rb'"owned_by":\s*"vllm"', await self._link.fetch("/models")))
+                return bool(re.search(rb'"owned_by":\s*"vllm"', await self._account.link.fetch("/models")))
         return False
 
     def _keeps_p1(self, findings: Findings) -> bool:
         if self._config.field:
             return all(each.is_clear for each in findings.evidence)
-        return bool(findings.evidence) and all(each.outcome != "unfinished" for each in findings.evidence)
+        return bool(findings.evidence) and not findings.is_unfinished
 
     def _may_serve(self, findings: Findings) -> bool:
         return self._keeps_p1(findings) or self._config.serve_inconclusive
@@ -187,7 +199,7 @@ class Clearance:
     async def _convict(self, leak: Leak) -> None:
         self.expires_at = 0.0
         self._alert("provider_leaking", f"takes no requests: {self._conviction(leak)}")
-        await self._link.cut()
+        await self._account.shut()
         with suppress(StoreUnavailable):
             await self._store.in_thread(revoke_pass, self._store, self.name)
 

@@ -4,15 +4,15 @@ import asyncio
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt
 
 from partywall.config.provider import ProviderConfig
 from partywall.core.jobs import Usage
 from partywall.core.relay import RelayedEmbedding
 from partywall.link import EngineReply, Final, parse
 from partywall.provider.account import Account
-from partywall.provider.api import Json
+from partywall.provider.api import Count, Json
 from partywall.provider.chat import isolating_member
+from partywall.provider.honesty import checked_counts
 
 Vectors = list[NDArray[np.float32]]
 
@@ -23,7 +23,7 @@ class _Embedding(EngineReply):
 
 
 class _Counts(EngineReply):
-    prompt_tokens: NonNegativeInt
+    prompt_tokens: Count
 
 
 class _Embeddings(EngineReply):
@@ -54,4 +54,4 @@ def _read(data: bytes, job: RelayedEmbedding) -> tuple[Vectors, Usage]:
         raise Final("sent vectors of another size than was requested")
     if not all(vector.any() and np.isfinite(vector).all() for vector in vectors):
         raise Final("sent a vector that is empty, zero or not finite")
-    return vectors, Usage(reply.usage.prompt_tokens)
+    return vectors, checked_counts(Usage(reply.usage.prompt_tokens))

@@ -4,6 +4,9 @@ import re
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from partywall.core.errors import (
     ContextLengthExceeded,
@@ -14,13 +17,16 @@ from partywall.core.errors import (
     UpstreamFault,
     UpstreamTimeout,
 )
-from partywall.link import Answered, Declined, Failure, Rejected, TimedOut
+from partywall.link import Answered, Declined, EngineReply, Failure, Rejected, TimedOut
 
 MAX_PAUSE = 600.0
 
 _SEARCHED_BYTES = 4096
-_OUT_OF_CREDIT = re.compile(rb"insufficient_quota|billing_error|credit balance is too low")
-_WRONG_KEY = re.compile(rb"API key not valid|API_KEY_INVALID")  # Gemini's, with a 400
+# An error may quote a tenant. So what raises an alert is known by its code, or by how its message opens.
+_OUT_OF_CREDIT_CODES = ("insufficient_quota", "billing_error", "billing_hard_limit_reached")
+_OUT_OF_CREDIT = ("Your credit balance is too low", "You have reached your specified")
+_WRONG_KEY = ("API key not valid", "API key expired")  # Gemini's, with a 400
+_NO_ENDPOINT = "No endpoints found that"  # OpenRouter's 404, for a request that no host of the model takes
 _FILTERED = re.compile(rb"content_filter|content_policy_violation|invalid_prompt")
 _TOO_LONG = re.compile(
     rb"context_length_exceeded|exceed_context_size|maximum context length|maximum model length"
@@ -34,13 +40,28 @@ _FIELDS = re.compile(
     rb"|messages)\b"
 )
 _STATUS_OF_TYPE = {
-    b"invalid_request_error": 400,
-    b"authentication_error": 401,
-    b"permission_error": 403,
-    b"rate_limit": 429,
-    b"timeout_error": 504,
-    b"overloaded": 529,
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "timeout_error": 504,
+    "overloaded_error": 529,
 }
+
+
+class _Error(EngineReply):
+    message: str = ""
+    type: str | None = None
+    code: int | str | None = None
+    metadata: dict[str, Any] | None = None
+
+
+class _Body(EngineReply):
+    error: _Error
+
+
+_BODY: TypeAdapter[_Body | tuple[_Body]] = TypeAdapter(_Body | tuple[_Body])  # Gemini sends a list of one
 
 
 class AccountFault(UpstreamFault):
@@ -49,22 +70,29 @@ class AccountFault(UpstreamFault):
     code = "provider_account"
 
 
+def not_verified() -> Unavailable:
+    return Unavailable("This model's provider is not verified now. Try again later.", retry_after=60)
+
+
 def reported_in_stream(event: bytes) -> Failure:
     """A stream begins with a 200, so a later failure comes as an event."""
-    if stated := re.search(rb'"code":\s*([45]\d\d)\b', event):
-        status = int(stated[1])
+    error = _error_in(event)
+    if isinstance(error.code, int) and 400 <= error.code < 600:
+        status = error.code
     else:
-        status = next((status for kind, status in _STATUS_OF_TYPE.items() if kind in event), 500)
+        status = _STATUS_OF_TYPE.get(str(error.code)) or _STATUS_OF_TYPE.get(str(error.type), 500)
     return (Declined if status >= 500 or status == 429 else Rejected)("in its stream", status, event, {})
 
 
 def retry_after(failure: Failure) -> float | None:
     """The seconds that the provider asked us to wait."""
-    text = failure.headers.get("retry-after", "") if isinstance(failure, Declined) else ""
-    if re.fullmatch(r"\d{1,9}(\.\d+)?", text):
-        return min(float(text), MAX_PAUSE)
-    with suppress(ValueError):
-        return min(max(0.0, parsedate_to_datetime(text).timestamp() - time.time()), MAX_PAUSE)
+    headers = failure.headers if isinstance(failure, Declined) else {}
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", headers.get(name, "")):
+            return min(float(headers[name]) * unit, MAX_PAUSE)
+    with suppress(ValueError, OverflowError):
+        until = parsedate_to_datetime(headers.get("retry-after", "")).timestamp()
+        return min(max(0.0, until - time.time()), MAX_PAUSE)
     return None
 
 
@@ -79,12 +107,25 @@ def explain(failure: Failure, window: int) -> PartywallError:
     return fault(f"The provider {failure.reason}.")
 
 
+def _error_in(body: bytes) -> _Error:
+    try:
+        parsed = _BODY.validate_json(body)
+    except ValidationError:
+        return _Error()
+    return (parsed[0] if isinstance(parsed, tuple) else parsed).error
+
+
 def _explain_answer(failure: Answered, window: int) -> PartywallError:
-    status, words = failure.status, failure.body[:_SEARCHED_BYTES]
-    if status == 402 or _OUT_OF_CREDIT.search(words):
+    status, error = failure.status, _error_in(failure.body)
+    if status == 403 and "flagged_input" in (error.metadata or {}):  # OpenRouter's moderation
+        return _filtered()
+    if status == 404 and error.message.startswith(_NO_ENDPOINT):
+        return _explain_refusal(failure, window)
+    is_unpaid = error.code in _OUT_OF_CREDIT_CODES or error.type in _OUT_OF_CREDIT_CODES
+    if status == 402 or is_unpaid or error.message.startswith(_OUT_OF_CREDIT):
         return AccountFault("The gateway's account at the provider is out of credit.")
-    if status in (401, 403) or _WRONG_KEY.search(words):
-        return AccountFault("The provider refused the gateway's key. Your own key is in order.")
+    if status in (401, 403) or error.message.startswith(_WRONG_KEY):
+        return AccountFault("The provider refused the gateway's key.")
     if status == 404:
         return AccountFault("The provider has no such model or route.")
     if status in (429, 503, 529):
@@ -95,16 +136,25 @@ def _explain_answer(failure: Answered, window: int) -> PartywallError:
         )
     if status in (408, 504):
         return UpstreamTimeout("The provider timed out.")
-    if status not in (400, 413, 422):
-        return UpstreamFault(f"The provider failed with HTTP {status}.")
+    if status in (400, 413, 422):
+        return _explain_refusal(failure, window)
+    return UpstreamFault(f"The provider failed with HTTP {status}.")
+
+
+def _explain_refusal(failure: Answered, window: int) -> InvalidRequest:
+    words = failure.body[:_SEARCHED_BYTES]
     if _TOO_LONG.search(words):
         message = (
             f"This model's maximum context length is {window} tokens, and its provider found this longer."
         )
         return ContextLengthExceeded(message, limit=window, param="messages")
     if _FILTERED.search(words):
-        return InvalidRequest("The provider's content filter refused this request.", code="content_filter")
+        return _filtered()
     param = named[1].decode() if (named := _FIELDS.search(words)) else None
-    blamed = f", and named {param}" if param else ""
-    message = f"The provider refused this request with HTTP {status}{blamed}."
+    blamed = f", and named its field {param}" if param else ""
+    message = f"The provider refused this request with HTTP {failure.status}{blamed}."
     return InvalidRequest(message, param=param, code="provider_refused")
+
+
+def _filtered() -> InvalidRequest:
+    return InvalidRequest("The provider's content filter refused this request.", code="content_filter")

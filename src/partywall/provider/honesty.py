@@ -1,11 +1,12 @@
 """Holds a provider's reply to its request. Some servers skip what they don't know, and answer 200."""
 
-import json
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from partywall.core.conversation import NamedTool
+import orjson
+
+from partywall.core.conversation import JsonOutput, NamedTool
 from partywall.core.jobs import Usage
 from partywall.core.relay import RelayedChat
 from partywall.core.replies import CallArguments, CallStart, ReplyEnd, ReplyPart, Text
@@ -21,13 +22,17 @@ class ReplyCheck:
         self._job = job
         self._texts: list[str] = []
         self._called: list[str] = []
+        self._is_in_call = False
         self._lacks_arguments = False
 
     def feed(self, parts: Iterable[ReplyPart]) -> Iterator[ReplyPart]:
         for part in parts:
             if isinstance(part, CallArguments):
+                if not self._is_in_call:
+                    raise Final("sent arguments outside a call")
                 self._lacks_arguments = False
             else:
+                self._is_in_call = isinstance(part, CallStart)
                 yield from self._close_call()
             if isinstance(part, CallStart):
                 self._called.append(part.name)
@@ -37,12 +42,14 @@ class ReplyCheck:
                 self._texts.append(part.text)
             yield part
 
-    def finish(self, end: ReplyEnd, usage: Usage) -> tuple[Iterable[ReplyPart], ReplyEnd]:
+    def finish(
+        self, end: ReplyEnd, usage: Usage, *, lacks_wrapper: bool
+    ) -> tuple[Iterable[ReplyPart], ReplyEnd]:
         job, choice = self._job, self._job.conversation.tool_choice
         if job.size.least > SHORTEST_WINDOW and usage.prompt_tokens < job.size.least // 2:
             raise Final("read only a part of the prompt")
-        if usage.cached_tokens + usage.cache_write_tokens > usage.prompt_tokens:
-            raise Final("sent counts of tokens that contradict each other")
+        if end.stop_string not in job.sampling.stop:
+            end = replace(end, stop_string=None)
         if end.reason in ("length", "content_filter"):
             return (), end
         if choice == "none" and self._called:
@@ -51,7 +58,8 @@ class ReplyCheck:
             isinstance(choice, NamedTool) and set(self._called) != {choice.name}
         ):
             raise Final("did not make the call that tool_choice requires")
-        if job.conversation.output_format and not self._called and not _is_json("".join(self._texts)):
+        output = None if self._called else job.conversation.output_format
+        if isinstance(output, JsonOutput) and (lacks_wrapper or not _is_json("".join(self._texts), output)):
             raise Final("sent a reply that is not the JSON that was requested")
         # Some say "stop" after a call, and others "tool_calls" after one that they could not read.
         if end.reason == "tool_calls" and not self._called:
@@ -64,9 +72,17 @@ class ReplyCheck:
         return [CallArguments("{}")] if lacked else []
 
 
-def _is_json(text: str) -> bool:
+def checked_counts(usage: Usage) -> Usage:
+    if not usage.prompt_tokens:
+        raise Final("sent no count of tokens")
+    if usage.cached_tokens + usage.cache_write_tokens > usage.prompt_tokens:
+        raise Final("sent counts of tokens that contradict each other")
+    return usage
+
+
+def _is_json(text: str, output: JsonOutput) -> bool:
     try:
-        json.loads(text)
-    except (ValueError, RecursionError):
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError:
         return False
-    return True
+    return output.schema is not None or isinstance(value, dict)

@@ -6,8 +6,6 @@ from itertools import groupby
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import NonNegativeInt
-
 from partywall.config.provider import ProviderConfig
 from partywall.core.conversation import (
     Conversation,
@@ -25,15 +23,16 @@ from partywall.core.relay import as_json
 from partywall.core.replies import CallArguments, CallStart, EndReason, Reasoning, ReplyEnd, ReplyPart, Text
 from partywall.link import EngineReply, Final, Unready, bearer, parse
 from partywall.provider.api import (
+    Count,
     Json,
     Outgoing,
     call_id,
+    parameters_of,
     pieces_of,
+    refuse_unsupported,
     sampling_members,
-    unsupported,
 )
 from partywall.provider.failures import reported_in_stream
-from partywall.text.calls import NO_PARAMETERS
 
 _SAMPLING = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "stop")
 # Their reasoning models refuse max_tokens. Several other servers ignore its successor, in silence.
@@ -61,7 +60,7 @@ class OpenAi:
     def write(self, request: Outgoing, fields: FieldReport) -> Json:
         conversation = request.conversation
         if conversation.ending == "continue":
-            unsupported("messages", fields, "a last message to continue")
+            refuse_unsupported("messages", fields, "a last message to continue")
         if not any(map(_gemini_signature, conversation.messages)):
             fields.ignore_signatures()
         messages = [_message(message, request.image_key) for message in _images_apart(conversation.messages)]
@@ -163,7 +162,7 @@ def _tool(tool: Tool) -> Json:
     function = {
         "name": tool.name,
         "description": tool.description,
-        "parameters": tool.parameters or NO_PARAMETERS,
+        "parameters": parameters_of(tool),
     }
     return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
 
@@ -186,6 +185,8 @@ def _effort(conversation: Conversation, fields: FieldReport) -> str | None:
         if asked.effort not in (None, "none"):
             fields.ignore(fields.spelling("reasoning_effort"))
         return "none"
+    if asked.mode == "auto" and not asked.effort:  # a model that doesn't reason would refuse any effort
+        fields.ignore("thinking")
     return asked.effort or ("medium" if asked.mode == "on" else None)
 
 
@@ -215,17 +216,17 @@ class _Choice(EngineReply):
 
 
 class _Details(EngineReply):
-    cached_tokens: NonNegativeInt | None = None
-    cache_write_tokens: NonNegativeInt | None = None
-    reasoning_tokens: NonNegativeInt | None = None
+    cached_tokens: Count | None = None
+    cache_write_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
 
 
 class _Counts(EngineReply):
-    prompt_tokens: NonNegativeInt
-    completion_tokens: NonNegativeInt
+    prompt_tokens: Count
+    completion_tokens: Count
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
-    prompt_cache_hit_tokens: NonNegativeInt | None = None  # DeepSeek's
+    prompt_cache_hit_tokens: Count | None = None  # DeepSeek's
 
 
 class _Chunk(EngineReply):
@@ -240,7 +241,6 @@ class _Reader:
     def __init__(self) -> None:
         self.usage = Usage()
         self._reasoning_tokens = 0
-        self._is_counted = False
         self._is_refusal = False
         self._finish_reason: str | None = None
         self._calls: list[tuple[_Call, list[ReplyPart]]] = []  # how each began, and its parts that wait
@@ -267,15 +267,12 @@ class _Reader:
             raise Unready("ended its stream before the reply was whole")
         if self._finish_reason not in _END_REASONS:  # such as abort, or insufficient_system_resource
             raise Unready("gave up on the reply")
-        if not self._is_counted:
-            raise Final("sent no count of tokens")
         reason = "content_filter" if self._is_refusal else _END_REASONS[self._finish_reason]
         waiting = [part for _, parts in self._calls for part in parts]
         return [*waiting, *self._later], ReplyEnd(0, reason, reasoning_tokens=self._reasoning_tokens)
 
     def _read_call(self, piece: _Call) -> Iterator[ReplyPart]:
-        same_place = [call for call in self._calls if call[0].index == piece.index]
-        known = [parts for first, parts in same_place if not piece.function.name or piece.id == first.id]
+        known = [parts for first, parts in self._calls if _continues(first, piece)]
         if known:
             parts = known[-1]
         elif piece.function.name:
@@ -292,10 +289,8 @@ class _Reader:
             parts.clear()
 
     def _count(self, counts: _Counts) -> None:
-        prompt, output = (
-            counts.prompt_tokens_details or _Details(),
-            counts.completion_tokens_details or _Details(),
-        )
+        prompt = counts.prompt_tokens_details or _Details()
+        output = counts.completion_tokens_details or _Details()
         self.usage = Usage(
             prompt_tokens=counts.prompt_tokens,
             cached_tokens=prompt.cached_tokens or counts.prompt_cache_hit_tokens or 0,
@@ -303,7 +298,19 @@ class _Reader:
             cache_write_tokens=prompt.cache_write_tokens or 0,
         )
         self._reasoning_tokens = output.reasoning_tokens or 0
-        self._is_counted = True
+
+
+def _continues(first: _Call, piece: _Call) -> bool:
+    """Some servers give each call the same index, some give none, and some repeat a name in each piece."""
+    if piece.index != first.index:
+        return False
+    if not piece.function.name:
+        return True
+    return (
+        piece.id == first.id
+        if piece.id
+        else piece.index is not None and piece.function.name == first.function.name
+    )
 
 
 def _texts(delta: _Delta) -> Iterator[ReplyPart]:

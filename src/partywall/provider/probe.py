@@ -73,10 +73,8 @@ class Prober:
         size = estimate_texts(texts)
 
         async def exchange() -> Probed:
-            job, began = (
-                RelayedEmbedding(scope=scope or probe_scope(), texts=texts, size=size),
-                time.perf_counter(),
-            )
+            job = RelayedEmbedding(scope=scope or probe_scope(), texts=texts, size=size)
+            began = time.perf_counter()
             _, usage = await embed(self._config, self._account, job)
             return Probed(time.perf_counter() - began, usage)
 

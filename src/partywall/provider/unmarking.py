@@ -18,6 +18,11 @@ class Unmarker:
         self._unwrapper = _Unwrapper(marker) if "schema" in marked.parts else None
         self._kind: type[Text | CallArguments] = Text  # of what the scrubber holds
 
+    @property
+    def lacks_wrapper(self) -> bool:
+        """Whether the provider was sent a schema, and its reply didn't open as that says."""
+        return self._unwrapper is not None and not self._unwrapper.is_wrapped
+
     def feed(self, parts: Iterable[ReplyPart]) -> Iterator[ReplyPart]:
         for part in parts:
             match part:
@@ -77,25 +82,28 @@ class _Scrubber:
 
 
 class _Unwrapper:
-    """Gives the value out of {"MARKER": value}. A reply that opens otherwise passes as it is."""
+    """Gives the value out of {"MARKER": value}. Other text passes as it is, since a call may follow."""
 
     def __init__(self, marker: Marker) -> None:
         self._opening = f'{{"{marker.letters}":'
-        self._is_wrapped: bool | None = None  # None until the opening has been read
-        self._held = ""
+        self.is_wrapped: bool | None = None  # None until the opening has been read
+        self._held: list[str] = []
 
     def feed(self, text: str) -> str:
-        text, self._held = self._held + text, ""
-        if self._is_wrapped is None:
+        if self.is_wrapped is False:
+            return text
+        self._held.append(text)
+        if text.isspace():  # which decides nothing, and of which a model may write any amount
+            return ""
+        text = "".join(self._held)
+        if self.is_wrapped is None:
             compact = re.sub(r"\s", "", text)
             if self._opening.startswith(compact):
-                self._held = text.lstrip()
                 return ""
-            self._is_wrapped = compact.startswith(self._opening)
-            if self._is_wrapped:
-                text = text.partition(":")[2].lstrip()
-        if not self._is_wrapped:
-            return text
+            self.is_wrapped = compact.startswith(self._opening)
+            if not self.is_wrapped:
+                return text
+            text = text.partition(":")[2].lstrip()
         value = text.rstrip().removesuffix("}").rstrip()
-        self._held = text[len(value) :]
+        self._held = [text[len(value) :]]
         return value

@@ -7,10 +7,12 @@ keep their counts apart and still share the cache.
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from typing import Literal
+from typing import Literal, TypeVar
 
 from partywall.audit.canaries import random_words
 from partywall.audit.sharing import Comparison, Reading, compare
@@ -25,12 +27,15 @@ ALPHA = 1e-6
 LENGTHS = (96, 320, 1280, 2560, 5000, 7000)
 SHORTEST_WORDS = 8
 COUNTED_TRIALS = 10  # across scopes, where timing shows nothing
+STRANGERS = 30  # whose counts show what is cached whatever the prompt
+TRIES = 3  # with new words each, since a content filter may dislike random ones
 CLEAR_SAVING = 0.25  # of a miss's time
 CLEAR_SECONDS = 0.005
 SLOW_SECONDS = 2.0  # prompts stop growing once their length alone costs this
 EMBEDDING_PRIMES = 25  # the known leaks of embeddings showed only after so many
 
 Outcome = Literal["cleared", "counts only", "no cache", "not in the prompt", "refused", "unfinished"]
+ResultT = TypeVar("ResultT")
 
 log = logging.getLogger(__name__)
 
@@ -103,31 +108,49 @@ class Verifier:
         return found
 
     async def _verify(self, channel: Channel) -> Evidence:
-        own = probe_scope()
+        own, is_optional = probe_scope(), channel in ("tools", "schema")
         try:
-            empty = await self._prober.send(channel, own, random_words(SHORTEST_WORDS))
+            empty = await _insist(lambda: self._prober.send(channel, own, random_words(SHORTEST_WORDS)))
         except InvalidRequest:
+            if not is_optional:
+                raise
             return Evidence(channel=channel, outcome="refused")
         control, glance = await self._control(channel, own)
+        other_d = 0.0
         if control.shared:
             outcome: Outcome = "cleared" if control.by_timing else "counts only"
             samples = self._config.verify_samples if control.by_timing else COUNTED_TRIALS
-            cross = await self._compare(channel, own, None, glance.words, samples)
-            if cross.shared or cross.counted_hits:
-                sign = f"timing, with D = {_d(cross):.2f}" if cross.by_timing else "counts"
-                raise Leak(f"served one scope's {channel} from another's cache, as shown by its {sign}")
+            other_d = await self._across_scopes(channel, own, glance.words, samples)
         else:
             is_read = glance.prompt_tokens - empty.usage.prompt_tokens > glance.words / 4
-            outcome = "no cache" if is_read or channel in ("messages", "input") else "not in the prompt"
+            outcome = "no cache" if is_read or not is_optional else "not in the prompt"
         return Evidence(
             channel=channel,
             outcome=outcome,
             words=glance.words,
             primes=self.primes,
             own_d=_d(control),
-            other_d=_d(cross) if control.by_timing else 0.0,
+            other_d=other_d,
             smallest_d=control.smallest_d or 1.0,
         )
+
+    async def _across_scopes(self, channel: Channel, own: Scope, words: int, samples: int) -> float:
+        """The effect size, unless it is a leak."""
+        cross = await self._compare(channel, own, None, words, samples)
+        finding = f"served one scope's {channel} from another's cache, as shown by its"
+        if cross.by_timing:
+            raise Leak(f"{finding} timing, with D = {_d(cross):.2f}")
+        if (
+            cross.counted_hits
+        ):  # unless it hit a preamble of the provider's own, which is cached only at times
+            strangers = [
+                await _insist(lambda: self._prober.send(channel, None, random_words(words)))
+                for _ in range(STRANGERS)
+            ]
+            preamble = max(each.usage.cached_tokens for each in strangers)
+            if max(hit.cached_tokens or 0 for hit in cross.hits) >= preamble + words / 4:
+                raise Leak(f"{finding} counts")
+        return _d(cross)
 
     async def _control(self, channel: Channel, own: Scope) -> tuple[Comparison, _Glance]:
         """At the shortest length that shows a cache, or else at the longest that can be afforded."""
@@ -138,7 +161,7 @@ class Verifier:
         controls: dict[int, Comparison] = {}
         for words in self._lengths:
             try:
-                glances.append(glance := await self._glance(channel, own, words))
+                glances.append(glance := await _insist(partial(self._glance, channel, own, words)))
             except InvalidRequest:  # as too long
                 if not glances:
                     raise
@@ -150,9 +173,8 @@ class Verifier:
             if glance.miss_seconds - glances[0].miss_seconds > SLOW_SECONDS:
                 break
         glance = self._longest_affordable(glances)
-        return controls.get(glance.words) or await self._compare(
-            channel, own, own, glance.words, samples
-        ), glance
+        control = controls.get(glance.words) or await self._compare(channel, own, own, glance.words, samples)
+        return control, glance
 
     def _longest_affordable(self, glances: list[_Glance]) -> _Glance:
         requests = 2 * self._config.verify_samples * (self.primes + 1)
@@ -171,9 +193,8 @@ class Verifier:
             repeats.append(await self._prober.send(channel, own, prompt))
         miss_seconds = min(miss.seconds for miss in misses)
         saving = miss_seconds - median(repeat.seconds for repeat in repeats)
-        gain = max(each.usage.cached_tokens for each in repeats) - max(
-            each.usage.cached_tokens for each in misses
-        )
+        cached_anyway = max(each.usage.cached_tokens for each in misses)
+        gain = max(each.usage.cached_tokens for each in repeats) - cached_anyway
         return _Glance(
             words=words,
             miss_seconds=miss_seconds,
@@ -196,21 +217,29 @@ class Verifier:
             await self._send_many(channel, primer, prompt, self.primes - 1)
             return first
 
-        return await compare(
+        run = partial(
+            compare,
             prime,
             partial(send, prober),
             partial(random_words, words),
             samples=samples,
             alpha=ALPHA,
             shared_fraction=1,  # a provider may cache only at the ends of messages
-            trust_counts=prober is None,
         )
+        return await _insist(run)
 
     async def _send_many(self, channel: Channel, scope: Scope, prompt: list[str], count: int) -> None:
         sends = [self._prober.send(channel, scope, prompt) for _ in range(count)]
         for outcome in await asyncio.gather(*sends, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
+
+
+async def _insist(attempt: Callable[[], Awaitable[ResultT]]) -> ResultT:
+    for _ in range(TRIES - 1):
+        with suppress(InvalidRequest):
+            return await attempt()
+    return await attempt()
 
 
 def _d(comparison: Comparison) -> float:

@@ -30,6 +30,7 @@ class Meter:
     first_result: float | None = None
     usage: Usage = field(default_factory=Usage)
     generates: bool = False
+    is_owed: bool = False  # a provider has billed it, so it is paid for even if the reply is no good
     finished: bool = False  # its last result is out, whatever happens to the connection now
 
 
@@ -90,18 +91,22 @@ class Gate:
         context.fields.raise_refusals()
         self._tenancy.watch(job, narrowing, model.name)
         async with self.metered(context, model, job.size.likely + job.max_tokens) as meter:
-            context.marked = relay.marked
+            context.marked = relay.marked_parts
             meter.generates = True
             meter.usage, output_bytes = Usage(job.size.likely), 0
-            async with aclosing(relay.events()) as events:
-                async for relayed in events:
-                    meter.first_result = meter.first_result or time.monotonic()
-                    if isinstance(relayed.event, ReplyEnd):
-                        meter.usage, meter.finished = relayed.usage, True
-                    else:
-                        output_bytes += _size_of(relayed.event)
-                        meter.usage = _estimated(job, relayed.usage, output_bytes)
-                    yield relayed
+            try:
+                async with aclosing(relay.events()) as events:
+                    async for relayed in events:
+                        meter.first_result = meter.first_result or time.monotonic()
+                        if isinstance(relayed.event, ReplyEnd):
+                            meter.finished = True
+                        else:
+                            output_bytes += _size_of(relayed.event)
+                            meter.usage = _estimated(job, relayed.usage, output_bytes)
+                        yield relayed
+            finally:
+                if relay.counted:
+                    meter.usage, meter.is_owed = relay.counted, True
             if not meter.finished:
                 raise Fault("The backend did not end its reply.")
 
@@ -136,7 +141,7 @@ class Gate:
                 outcome = None
             elif not isinstance(error, Forbidden):  # which is how a backend ends an erased tenant's work
                 outcome = "failed"
-            if meter.first_result is None:
+            if meter.first_result is None and not meter.is_owed:
                 meter.usage = Usage()
             raise
         finally:

@@ -27,9 +27,8 @@ class UsageRecord(NamedTuple):
     cached_tokens: int  # of the prompt's
     output_tokens: int
     outcome: Outcome
-    cache_write_tokens: int = (
-        0  # of the prompt's. Last, as programs may read the other columns by their place
-    )
+    # Of the prompt's. Last, as programs may read the other columns by their place.
+    cache_write_tokens: int = 0
 
 
 def write_usage(store: Store, records: Sequence[UsageRecord]) -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.provider import KEY, PROVIDER_ID, Answer, Failing
+from tests.support.server import wait_for
 from tests.system.providers.shapes import (
     APIS,
     CITY_FORMAT,
@@ -27,8 +28,10 @@ def assert_nothing_crossed(server, response):
     [
         (Failing(401), 502, "provider_account", 1),
         (Failing(404), 502, "provider_account", 1),
-        (Failing(429, "insufficient_quota"), 502, "provider_account", 1),
+        (Failing(429, members={"code": "insufficient_quota"}), 502, "provider_account", 1),
         (Failing(400, "Your credit balance is too low"), 502, "provider_account", 1),
+        (Failing(400, "No tool is named 'Your credit balance is too low'"), 400, "provider_refused", 1),
+        (Failing(403, members={"metadata": {"flagged_input": "a"}}), 400, "content_filter", 1),
         (Failing(429), 503, "provider_rate_limited", 3),
         (Failing(529), 503, "provider_overloaded", 3),
         (Failing(500), 502, "upstream_error", 3),
@@ -60,7 +63,7 @@ def test_a_refused_field_is_named_and_a_wrong_key_alerts(server, provider):
     provider.answer(Failing(400, "temperature is not supported"), Failing(401))
     assert chat(server, "careful").json()["error"]["param"] == "temperature"
     chat(server, "careful")
-    assert "careful: The provider refused the gateway's key" in server.output
+    wait_for(lambda: "careful: The provider refused the gateway's key" in server.output)
 
 
 def test_silence_is_a_timeout_and_is_not_paid_for_twice(server, provider):
@@ -118,6 +121,10 @@ UNCOUNTED = [{"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}
     [
         (Answer("Paris"), {"response_format": CITY_FORMAT}, "not the JSON"),
         (Answer('{"MARKER": {"city": "Paris"}'), {"response_format": CITY_FORMAT}, "not the JSON"),
+        (Answer('{"miscopied": {"city": "Paris"}}'), {"response_format": CITY_FORMAT}, "not the JSON"),
+        (Answer('{"a": NaN}'), {"response_format": {"type": "json_object"}}, "not the JSON"),
+        (Answer("[]"), {"response_format": {"type": "json_object"}}, "not the JSON"),
+        (Answer("a", prompt_tokens=2**64), {}, "malformed"),
         (Answer("No."), {"tools": TOOLS, "tool_choice": "required"}, "did not make the call"),
         (Answer(calls=[(0, "{}")]), {"tools": TOOLS, "tool_choice": "none"}, "tool_choice is none"),
         (Answer("a", finish="tool_calls"), {"tools": TOOLS}, "a call that it did not send"),
@@ -145,3 +152,25 @@ def test_a_wrong_vector_fails_its_request(server, provider, vectors):
 def test_a_prompt_that_cannot_fit_is_not_sent(server, provider):
     response = chat(server, "openai", [{"role": "user", "content": "a " * 8001}])
     assert (response.json()["error"]["code"], provider.requests) == ("context_length_exceeded", [])
+
+
+def test_arguments_outside_a_call_are_a_failure(server, provider):
+    delta = {"type": "input_json_delta", "partial_json": "{}"}
+    provider.answer(Answer(events=[{"type": "content_block_delta", "delta": delta}]))
+    assert chat(server, "anthropic").status_code == 502
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": CITY_FORMAT, "stop": "}"},
+        {
+            "tools": [
+                {"type": "function", "function": {"name": "f", "parameters": {"not": {"$ref": "a.json"}}}}
+            ]
+        },
+        {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": " "}]},
+    ],
+)
+def test_what_a_provider_would_misread_is_not_sent(server, provider, fields):
+    assert (chat(server, "anthropic", **fields).status_code, provider.requests) == (400, [])

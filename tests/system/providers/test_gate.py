@@ -59,6 +59,13 @@ def test_a_request_that_the_provider_refuses_still_counts(server, provider, tena
     assert [chat(server, "openai", tenant=name).status_code for _ in range(3)] == [400, 400, 429]
 
 
+def test_a_reply_that_is_no_good_is_billed_as_the_provider_counted(server, provider, tenant):
+    name = tenant()
+    provider.answer(Answer("", prompt_tokens=5000))
+    assert chat(server, "openai", tenant=name, response_format={"type": "json_object"}).status_code == 502
+    assert records(server, name, 1) == [(5000, 0, 0, 7, "failed")]
+
+
 def test_a_tenant_that_floods_does_not_go_first(server, provider):
     admin = {"Authorization": f"Bearer {server.cli('key', 'add', '--admin').stdout.strip()}"}
     metrics = server.output.partition("Admin on ")[2].split()[0] + "/metrics"

@@ -46,7 +46,7 @@ def with_system(text):
     + [("salted", "messages"), ("salted", "tools")],
 )
 def test_a_right_guess_hits_only_for_its_own_scope(server, provider, model, part):
-    provider.answer(*[Answer("{}")] * 4)
+    provider.answer(*[Answer('{"MARKER": {}}')] * 4)
     fields = secret_in(part)
     senders = [{"tenant": "acme"}, {"tenant": "globex"}, {"cache_salt": "narrower"}, {"tenant": "acme"}]
     *others, repeat = (cached(chat(server, model, **fields, **sender)) for sender in senders)

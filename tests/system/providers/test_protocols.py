@@ -1,6 +1,7 @@
 """Each of our chat protocols reaches each provider's API, through the official clients."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from anthropic.types import RawMessageStreamEvent
@@ -80,7 +81,8 @@ def by_messages(server, model, stream):
     else:
         reply = client.create(messages=HELLO, **asked)
     assert reply.stop_reason == "tool_use"
-    thinking, *_, text, call = reply.content
+    thinking, *_, call = reply.content
+    (text,) = [block for block in reply.content if block.type == "text"]
     yield text.text, thinking.thinking, call.name, json.dumps(call.input), call.id
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}
     turns = [*HELLO, {"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
@@ -115,6 +117,19 @@ def test_a_tool_loop_with_reasoning(server, provider, api, client, stream):
         assert result["content"][0]["tool_use_id"] == call_id
 
 
+@pytest.mark.parametrize("client", [by_chat, by_responses, by_kept_responses, by_messages])
+def test_thinking_goes_back_where_it_stood(server, provider, client):
+    provider.answer(replace(CALLING, redacted="", thinks_again=True))
+    assert list(client(server, "anthropic", stream=True))[-1] == "ok"
+    blocks = provider.last["messages"][-2]["content"]
+    assert [block.get("signature", block["type"]) for block in blocks] == [
+        "signed:They want weather.",
+        "text",
+        f"before:{ARGUMENTS}",
+        "tool_use",
+    ]
+
+
 @pytest.mark.parametrize("api", APIS)
 def test_each_protocol_gets_the_value_of_its_schema(server, provider, api):
     provider.answer(*[Answer('{ "MARKER" : {"city": "Paris"}\n}\n')] * 3)
@@ -135,7 +150,10 @@ def test_each_protocol_gets_the_value_of_its_schema(server, provider, api):
 
 
 @pytest.mark.parametrize("api", APIS)
-def test_what_is_sent_has_only_the_members_of_the_official_client(server, provider, api):
+@pytest.mark.parametrize(
+    "asked", [{"tool_choice": "required", "response_format": CITY_FORMAT}, {"stop": ["END"]}]
+)
+def test_what_is_sent_has_only_the_members_of_the_official_client(server, provider, api, asked):
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}}
     call = {"id": "a:1", "type": "function", "function": {"name": "get_weather", "arguments": ARGUMENTS}}
     messages = [
@@ -146,10 +164,8 @@ def test_what_is_sent_has_only_the_members_of_the_official_client(server, provid
     ]
     provider.answer(Answer(calls=[(0, ARGUMENTS)]))
     private = {"user": "ann", "prompt_cache_key": "ann", "cache_salt": "ann", "metadata": {"name": "ann"}}
-    asked = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "stop": ["END"]}
-    response = chat(
-        server, api, messages, response_format=CITY_FORMAT, reasoning_effort="low", **asked, **private
-    )
+    tools = {"tools": TOOLS, "parallel_tool_calls": False}
+    response = chat(server, api, messages, reasoning_effort="low", **tools, **asked, **private)
     assert response.status_code == 200, response.text
     assert "ann" not in json.dumps(provider.last).replace(marker_of(provider.last), "")
     assert server.keys["acme"] not in str(provider.headers)

@@ -158,8 +158,8 @@ def _has_reasoning(piece: Message) -> bool:
 def _continues(last: Message, piece: Message) -> bool:
     if last.role != "assistant" or piece.role != "assistant":
         return False
-    if piece.signed_reasoning:  # of which one turn may have several blocks
-        return bool(last.signed_reasoning)
+    if piece.signed_reasoning:  # which may stand anywhere in a turn
+        return True
     return not piece.reasoning and bool(piece.tool_calls or last.tool_calls or _has_reasoning(last))
 
 
