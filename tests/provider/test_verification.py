@@ -55,13 +55,12 @@ def started(provider, store, alerts):
     return start
 
 
-def prepare(backend, **asked):
+def prepare(backend, fields=None, **asked):
     conversation = Conversation(messages=[Message("user", "Hi")], **asked)
     job = RelayedChat(
         scope=probe_scope(), conversation=conversation, size=estimate(conversation), max_tokens=1
     )
-    backend.prepare(admit(job, backend.capacity), fields := FieldReport())
-    return fields
+    return backend.prepare(admit(job, backend.capacity), fields or FieldReport())
 
 
 async def until(condition):
@@ -166,9 +165,11 @@ async def test_prompts_grow_past_the_least_length_that_is_cached(started, monkey
 
 async def test_tools_that_a_provider_refuses_or_drops_are_reported(started):
     async with started("no tools") as backend:
-        assert prepare(backend, tools=[Tool("f")]).has_refusals
+        prepare(backend, fields := FieldReport(), tools=[Tool("f")])
+        assert fields.has_refusals
     async with started("drops tools") as backend:
-        assert prepare(backend, tools=[Tool("f")]).ignored == ["tools"]
+        prepare(backend, fields := FieldReport(), tools=[Tool("f")])
+        assert fields.ignored == ["tools"]
 
 
 async def test_embeddings_are_primed_25_times(started):
@@ -234,11 +235,14 @@ async def test_a_pass_is_stored_for_one_url_model_key_and_isolation(started, pro
 
 async def test_a_provider_that_begins_to_leak_is_taken_out(started, provider, alerts):
     async with started("plain", verify_interval=1) as backend:
+        accepted = prepare(backend)
         provider.quirks = {"system last"}
         await until(lambda: alerts)
         assert (alerts, backend.ready, backend.promises) == (["provider_leaking"], False, {"P5"})
         with pytest.raises(Unavailable):
             prepare(backend)
+        with pytest.raises(Unavailable):
+            await anext(accepted.events())
 
 
 async def test_a_pass_that_cannot_be_renewed_lapses_until_it_can(started, provider, alerts):
