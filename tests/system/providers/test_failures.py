@@ -113,7 +113,8 @@ def test_a_content_filter_is_told_in_each_protocols_words(server, provider, api,
 
 
 LONG = [{"role": "user", "content": "word " * 5000}]
-UNCOUNTED = [{"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}]
+# A capital, since a small letter may be held back as the start of a marker, and the request then be retried.
+UNCOUNTED = [{"choices": [{"delta": {"content": "A"}, "finish_reason": "stop"}]}]
 
 
 @pytest.mark.parametrize(
@@ -124,12 +125,12 @@ UNCOUNTED = [{"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}
         (Answer('{"miscopied": {"city": "Paris"}}'), {"response_format": CITY_FORMAT}, "not the JSON"),
         (Answer('{"a": NaN}'), {"response_format": {"type": "json_object"}}, "not the JSON"),
         (Answer("[]"), {"response_format": {"type": "json_object"}}, "not the JSON"),
-        (Answer("a", prompt_tokens=2**64), {}, "malformed"),
+        (Answer("A", prompt_tokens=2**64), {}, "malformed"),
         (Answer("No."), {"tools": TOOLS, "tool_choice": "required"}, "did not make the call"),
         (Answer(calls=[(0, "{}")]), {"tools": TOOLS, "tool_choice": "none"}, "tool_choice is none"),
-        (Answer("a", finish="tool_calls"), {"tools": TOOLS}, "a call that it did not send"),
-        (Answer("a", prompt_tokens=2048), {"messages": LONG}, "only a part of the prompt"),
-        (Answer("a", finish="abort"), {}, "gave up"),
+        (Answer("A", finish="tool_calls"), {"tools": TOOLS}, "a call that it did not send"),
+        (Answer("A", prompt_tokens=2048), {"messages": LONG}, "only a part of the prompt"),
+        (Answer("A", finish="abort"), {}, "gave up"),
         (Answer(events=UNCOUNTED), {}, "no count of tokens"),
     ],
 )

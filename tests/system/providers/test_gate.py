@@ -21,12 +21,12 @@ def records(server, tenant, count):
 
 def test_usage_is_the_providers_count_or_else_the_estimate(server, provider, tenant):
     name = tenant()
-    provider.answer(Answer("ok"), Answer("x" * 300, hold_after=41))
+    provider.answer(Answer("ok"), Answer("X" * 300, hold_after=41))
     chat(server, "anthropic", [{"role": "system", "content": DECLARED}, *HELLO], name)
     body = {"model": "openai", "messages": [{"role": "user", "content": "a" * 400}], "stream": True}
     with server.http.stream("POST", CHAT, json=body, headers=server.auth(name)) as response:
-        lines = (line for line in response.iter_lines() if "xxx" in line)
-        for _ in range(39):  # the last piece may be held, if a marker could start with it
+        lines = (line for line in response.iter_lines() if "XXX" in line)
+        for _ in range(40):
             next(lines)
     wait_for(lambda: not provider.open_streams)  # hanging up reaches the provider
     counted, (prompt, *_, output, outcome) = records(server, name, 2)
