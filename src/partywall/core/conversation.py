@@ -103,6 +103,15 @@ class Conversation:
     # The prompt ends where a new reply begins, inside the last message, or after the last message.
     ending: Literal["new_reply", "continue", "closed"] = "new_reply"
 
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether the reply is held to a grammar from its first token."""
+        return self.output_format is not None or self.forces_call
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationSettings:

@@ -231,7 +231,7 @@ def _thinking(conversation: Conversation) -> Json | None:
     if asked.mode == "on" and asked.budget is not None:
         return {"type": "enabled", "budget_tokens": asked.budget, "display": "summarized"}
     # An effort only prefers reasoning, which can't go with a forced call or a reply that has begun.
-    may_think = conversation.tool_choice in ("auto", "none") and conversation.ending == "new_reply"
+    may_think = not conversation.forces_call and conversation.ending == "new_reply"
     if asked.mode or (asked.effort and may_think):
         return {"type": "adaptive", "display": "summarized"}
     return None

@@ -36,15 +36,11 @@ def check_request(job: RelayedChat, fields: FieldReport, *, accepts_grammars: bo
                 "and this model's operator has not set accept_shared_grammar_cache."
             )
             fields.refuse(name, message)
-    if job.sampling.stop and (conversation.output_format or _is_forced(conversation)):
+    if job.sampling.stop and conversation.is_structured:
         name = fields.spelling("stop")
         fields.refuse(name, f"{name} would cut a JSON reply or a forced call, so it can't go with either.")
     _check_references(conversation, fields)
     _check_images(conversation, fields)
-
-
-def _is_forced(conversation: Conversation) -> bool:
-    return conversation.tool_choice not in ("auto", "none")
 
 
 def _check_references(conversation: Conversation, fields: FieldReport) -> None:
@@ -56,7 +52,7 @@ def _check_references(conversation: Conversation, fields: FieldReport) -> None:
 
 def _grammars(conversation: Conversation, fields: FieldReport) -> Iterator[str]:
     """The fields that make a provider compile a schema. Each such schema is held to our limits."""
-    output, is_forced = conversation.output_format, _is_forced(conversation)
+    output, is_forced = conversation.output_format, conversation.forces_call
     if isinstance(output, JsonOutput) and output.schema is not None:
         adopt(output.schema, fields.spelling("response_format"))
         yield fields.spelling("response_format")

@@ -132,11 +132,7 @@ class Clearance:
                 except Leak as leak:
                     return await self._convict(leak)
                 except Exception as error:  # whatever it was, the next try may work
-                    cause = (
-                        error
-                        if isinstance(error, PartywallError | StoreUnavailable)
-                        else type(error).__name__
-                    )
+                    cause = error if isinstance(error, PartywallError) else type(error).__name__
                     self._alert("provider_unverified", f"its pass could not be renewed: {cause}")
                     await asyncio.sleep(min(RETRY_SECONDS, margin))
 

@@ -140,9 +140,8 @@ class Verifier:
         finding = f"served one scope's {channel} from another's cache, as shown by its"
         if cross.by_timing:
             raise Leak(f"{finding} timing, with D = {_d(cross):.2f}")
-        if (
-            cross.counted_hits
-        ):  # unless it hit a preamble of the provider's own, which is cached only at times
+        if cross.counted_hits:
+            # They may be hits on a preamble of the provider's own, which is cached only at times.
             strangers = [
                 await _insist(lambda: self._prober.send(channel, None, random_words(words)))
                 for _ in range(STRANGERS)

@@ -63,7 +63,7 @@ class Chat:
             return plan, fit_prompt(context, model, tokens, settings, fields.spelling("messages"))
 
         plan, prompt = await context.offload(prepare)
-        thinking = "never" if _is_structured(conversation) else template.thinking(prompt.tokens)
+        thinking = "never" if conversation.is_structured else template.thinking(prompt.tokens)
         names = {tool.name for tool in _shown_tools(conversation)}
         return await generate(
             self._gate,
@@ -81,7 +81,7 @@ class Chat:
 
 def encode(model: ServedModel, conversation: Conversation, fields: FieldReport) -> Tokens:
     """The prompt, before any of it is cut."""
-    template, structured = _template_of(model), _is_structured(conversation)
+    template, structured = _template_of(model), conversation.is_structured
     _check(conversation)
     # An image in the request itself has been refused already. A kept response may hold one too.
     if not fields.has_refusals and any(message.images for message in conversation.messages):
@@ -117,12 +117,12 @@ def _check(conversation: Conversation) -> None:
         raise InvalidRequest(f"tools: there may be at most {MAX_TOOLS}.", param="tools")
     if len({tool.name for tool in tools}) < len(tools):
         raise InvalidRequest("tools: two tools have the same name.", param="tools")
-    if conversation.tool_choice not in ("auto", "none") and not _allowed_tools(conversation):
+    if conversation.forces_call and not _allowed_tools(conversation):
         raise InvalidRequest(
             "tool_choice asks for a tool that is not in tools, or is hosted and so ignored.",
             param="tool_choice",
         )
-    if conversation.ending == "continue" and (messages[-1].tool_calls or _is_structured(conversation)):
+    if conversation.ending == "continue" and (messages[-1].tool_calls or conversation.is_structured):
         raise InvalidRequest(
             "The last message can't be continued if it has tool calls, or with structured output or a forced "
             "tool call.",
@@ -140,11 +140,6 @@ def _allowed_tools(conversation: Conversation) -> list[Tool]:
 def _shown_tools(conversation: Conversation) -> Sequence[Tool]:
     """A model that isn't shown tools doesn't try to call them."""
     return () if conversation.tool_choice == "none" else conversation.tools
-
-
-def _is_structured(conversation: Conversation) -> bool:
-    """Whether the reply is held to a grammar from its first token."""
-    return conversation.output_format is not None or conversation.tool_choice not in ("auto", "none")
 
 
 def _plan(conversation: Conversation, template: ChatTemplate, fields: FieldReport) -> _Plan:
