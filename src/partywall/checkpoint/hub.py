@@ -89,7 +89,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=_commit(name, revision), allow_patterns=patterns))
     except Exception as error:  # the hub client raises its own errors, its HTTP library's and the disk's
         status = getattr(getattr(error, "response", None), "status_code", None)
         cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
@@ -97,3 +97,14 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             f"can't download {name} ({cause}): check the name and the network, set HF_TOKEN if the model "
             "is gated, or give a folder"
         ) from None
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """The commit whose config.json is served. A mirror's index can name a newer one than it holds."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except RemoteEntryNotFoundError:
+        return revision
