@@ -9,7 +9,7 @@ import secrets
 import socket
 from collections import defaultdict
 from contextlib import contextmanager
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from aiohttp import web
 
@@ -29,6 +29,7 @@ class StandIn:
         self.connector = connector  # a list that several stand-ins share, as an unsalted KV store
         self.reply = REPLY
         self.plugin = None
+        self.server_info = {"version": "1.0.1"}  # SGLang's settings
         self.pinned = []
         self.requests = []
         self.active = 0
@@ -106,9 +107,8 @@ class StandIn:
                     "max_req_input_len": min(self.window, self.pool) - 6,
                     "max_total_num_tokens": self.pool,
                 }
-                return web.json_response(
-                    {"model_path": "m", "random_seed": self.boot, "disable_radix_cache": not caches, **sizes}
-                )
+                info = {"model_path": "m", "random_seed": self.boot, "disable_radix_cache": not caches}
+                return web.json_response(info | sizes | self.server_info)
             case "llama.cpp", "/props":
                 props = {"model_path": "m", "total_slots": len(self._slots), "media_marker": str(self.boot)}
                 return web.json_response({"default_generation_settings": {"n_ctx": self.window}, **props})
@@ -176,7 +176,29 @@ class StandIn:
             self.active -= 1
         return response
 
+    def _refusal(self, body):
+        """The event that follows the 200, from an engine that checks a request only then."""
+        if "400 event" in self.faults:
+            return {"error": {"message": "secret detail", "code": 400}}
+        if self.kind != "sglang":
+            return None
+        sampling = body["sampling_params"]
+        if not 0 < sampling["top_p"] <= 1:
+            return {"error": {"message": f"top_p must be in (0, 1], got {sampling['top_p']}.", "code": 400}}
+        if "compiles nothing" in self.faults and (sampling.get("json_schema") or sampling.get("regex")):
+            # Its scheduler swaps the prompt for one token, and aborts.
+            finish = {
+                "type": "abort",
+                "status_code": 400,
+                "message": "Failed to compile json grammar: secret",
+            }
+            meta = {"prompt_tokens": 1, "completion_tokens": 0, "finish_reason": finish}
+            return {"output_ids": [], "meta_info": meta}
+        return None
+
     def _events(self, body, prompt, cached):
+        if refusal := self._refusal(body):
+            return [refusal]
         ids = [*self.tokenizer.encode(self.reply, frame=False).ids, EOS]
         limit = self._max_tokens(body) - ("lowers max_tokens" in self.faults)
         finish = "abort" if "aborts" in self.faults else "stop" if len(ids) <= limit else "length"
@@ -187,6 +209,8 @@ class StandIn:
         events = list(speak(body, ids, read, cached, finish))
         if "error event" in self.faults:
             return [events[0], {"error": {"message": "secret detail"}}]
+        if "late 400 event" in self.faults:
+            return [events[0], {"error": {"message": "top_p secret detail", "code": 400}}]
         if "garbage" in self.faults:
             return [["secret detail"]]
         return events[:2] if "stops short" in self.faults else events
@@ -200,12 +224,17 @@ class StandIn:
         yield {"choices": [], "usage": {"prompt_tokens": read, "completion_tokens": len(ids), **details}}
 
     def _as_sglang(self, body, ids, read, cached, finish):
-        for count in range(1, len(ids) + 1):
-            sent = ids[count - 1 if "incremental" in self.faults else 0 : count]
+        """A busy SGLang joins steps, and its default stream's lists grow while an event waits to be sent."""
+        is_busy = "busy" in self.faults
+        counts = [n for n in range(1, len(ids)) if n % 3 or not is_busy] + [len(ids)]
+        for before, count in pairwise([0, *counts]):
+            sent = ids[before:count] if "incremental" in self.faults else ids[: count + is_busy]
             meta = {"prompt_tokens": read, "completion_tokens": count, "cached_tokens": cached}
             meta["finish_reason"] = {"type": finish} if count == len(ids) else None
             if body["return_logprob"]:
                 meta["output_token_logprobs"] = [[-1 / token, token, None] for token in sent]
+                if "other logprobs" in self.faults:
+                    meta["output_token_logprobs"].reverse()
                 meta["output_top_logprobs"] = [[[-1 / token, token, None]] for token in sent]
             if body["logprob_start_len"] == 0:
                 first, *rest = body["input_ids"]

@@ -10,7 +10,7 @@ from partywall.core.backend import Generator, Pooler
 from partywall.core.errors import ContextLengthExceeded, Forbidden, InvalidRequest, SetupError, UpstreamFault
 from partywall.core.jobs import Constraint, Ending, Usage
 from partywall.core.tokens import Tokens
-from tests.support.driving import KINDS, PROMPT, ask, pool, scope_of, stream, until
+from tests.support.driving import KINDS, ask, pool, scope_of, stream, until
 from tests.support.stand_in import REPLY
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -93,24 +93,10 @@ async def test_missing_logprobs_are_an_error(engine, gateway):
         await ask(await gateway(await engine("vllm")), logprobs=1)
 
 
-@pytest.mark.parametrize("faults", [(), ("incremental",)])
-async def test_sglang_streams_whole_or_in_parts(faults, engine, gateway, chat_tokenizer):
-    reply = await ask(
-        await gateway(await engine("sglang", *faults)), max_tokens=4, logprobs=1, prompt_logprobs=True
-    )
-    ids = chat_tokenizer.encode(REPLY).ids[:4]
-    assert [(p.token_id, p.value, p.top) for p in reply.logprobs] == [
-        (n, -1 / n, ((n, -1 / n),)) for n in ids
-    ]
-    assert [p.token_id for delta in reply.deltas for p in delta.prompt_logprobs] == PROMPT[1:]
-
-
 @pytest.mark.parametrize(
     ("kind", "param", "fields"),
     [
         ("vllm", "temperature", {"sampling": {"temperature": 0.001}}),
-        ("sglang", "seed", {"sampling": {"temperature": 1, "seed": 1}}),
-        ("sglang", "logprobs", {"sampling": {"temperature": 0.5}, "logprobs": 0}),
         ("llama.cpp", "min_tokens", {"sampling": {"min_tokens": 2}}),
         ("llama.cpp", "presence_penalty", {"sampling": {"presence_penalty": 1}}),
         ("llama.cpp", "frequency_penalty", {"sampling": {"frequency_penalty": 1}}),
@@ -165,6 +151,28 @@ async def test_a_field_that_vllm_refuses_is_named_without_its_words(engine, gate
     replica.faults = {"400"}
     with pytest.raises(InvalidRequest, match=r"^This model's engine refused min_p\.$"):
         await ask(backend)
+
+
+@each_kind
+async def test_a_refusal_inside_a_200_is_not_tried_again(kind, engine, gateway):
+    replicas = [await engine(kind), await engine(kind)]
+    backend = await gateway(*replicas)
+    for replica in replicas:
+        replica.faults = {"400 event"}
+    with pytest.raises(UpstreamFault, match=r"^The upstream refused the request\.$"):
+        await ask(backend)
+    assert sum(len(replica.tenant_requests) for replica in replicas) == 1
+
+
+async def test_a_refusal_after_the_first_token_is_not_the_callers_fault(engine, gateway):
+    replica = await engine("vllm")
+    backend = await gateway(replica)
+    replica.faults, replica.hold_after = {"late 400 event"}, 1
+    async with stream(backend) as events:
+        await anext(events)
+        replica.go_on.set()
+        with pytest.raises(UpstreamFault):
+            await anext(events)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """The `upstream` section of a model."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from partywall.config.section import Section
+
+SGLANG_HEALTH_TIMEOUT = 30  # its /health waits up to 20 s for a busy scheduler
 
 
 class UpstreamConfig(Section):
@@ -33,6 +35,13 @@ class UpstreamConfig(Section):
         if repeated := [root for root in roots if roots.count(root) > 1]:
             raise ValueError(f"{repeated[0]} is listed twice")
         return roots
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_for_sglangs_health_check(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("kind") == "sglang":
+            return {"health_timeout": SGLANG_HEALTH_TIMEOUT, **fields}
+        return fields
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

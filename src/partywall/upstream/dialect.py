@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Generation, Logprob, Pooling, TokenPrompt
 from partywall.core.tokens import Tokens
-from partywall.link import Link, Rejected
+from partywall.link import Link
+from partywall.upstream.refusal import EngineError
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Facts:
     caches: bool | None = None  # whether its prefix cache is on, if it says
     block_size: int = 1
     slots: int = 0  # above 0, it has no salts, and each sequence must be given a slot
+    seeding: Literal["never", "when asked", "always"] = "when asked"
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +94,8 @@ class Dialect(Protocol):
     def read(self, event: bytes, request: ChoiceRequest, placement: Placement, seen: int) -> Step:
         """`seen` is how many tokens the earlier events accounted for."""
 
-    def blame(self, rejected: Rejected) -> str | None:
-        """The caller's field that the engine refused, if it names one."""
+    def blame(self, error: EngineError, job: Generation) -> str | None:
+        """The caller's field that the engine refused with a 400, if one can be named."""
 
     async def pool(
         self, link: Link, facts: Facts, salt: str, job: Pooling, inputs: Sequence[Tokens]

@@ -10,10 +10,11 @@ from partywall.core.jobs import Delta, Generation, Pooling
 from partywall.core.salt import Salter
 from partywall.core.scope import Scope
 from partywall.core.tokens import Tokens
-from partywall.link import Failure, Final, Rejected
+from partywall.link import Failure, Final
 from partywall.text.tokenizer import Tokenizer
 from partywall.upstream.choice import ChoiceReader
 from partywall.upstream.dialect import ChoiceRequest, Dialect, Placement
+from partywall.upstream.refusal import refusal_in
 from partywall.upstream.replica import Seat
 
 
@@ -45,13 +46,12 @@ class Driver:
         try:
             await seat.replica.link.stream(path, body, take)
             choice.ending()
-        except Rejected as rejected:
-            param = self.dialect.blame(rejected) or (job.constraint and job.constraint.param)
-            if rejected.status == 400 and param:
+        except Failure as failure:
+            if choice.started:
+                raise Final(failure.reason) from None
+            if (error := refusal_in(failure)) and (param := self.dialect.blame(error, job)):
                 raise InvalidRequest(f"This model's engine refused {param}.", param=param) from None
             raise
-        except Failure as failure:
-            raise Final(failure.reason) if choice.started else failure from None
         finally:
             if slot:
                 slot.end(job.scope.digest, processed=choice.started)

@@ -8,9 +8,10 @@ import orjson
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Constraint, Generation, Logprob, Pooling
 from partywall.core.tokens import Tokens
-from partywall.link import EngineReply, Failure, Final, Link, Rejected, parse
+from partywall.link import EngineReply, Failure, Final, Link, parse
 from partywall.upstream.constraints import skipped_keywords
 from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.refusal import EngineError
 
 RANDOM_SEED = 2**32 - 1
 _FINISHES = {"eos": "stop", "limit": "length"}
@@ -56,6 +57,7 @@ class _Chunk(EngineReply):
     tokens_predicted: int = 0
     timings: _Timings | None = None
     completion_probabilities: Sequence[_Probability] = ()
+    error: EngineError = EngineError()
 
 
 class _Embedding(EngineReply):
@@ -142,7 +144,7 @@ class LlamaCpp:
     def read(self, event: bytes, request: ChoiceRequest, placement: Placement, seen: int) -> Step:
         chunk = parse(_Chunk, event)
         if chunk.stop is None:
-            raise Failure("reported an error")
+            raise chunk.error.as_failure()
         cached = chunk.timings.cache_n if chunk.timings else None
         if (cached and not placement.reuse_slot) or chunk.id_slot not in (-1, placement.slot):
             raise Final("ignored the slot that it was given, or the order to clear it")
@@ -164,8 +166,8 @@ class LlamaCpp:
         ]
         return step
 
-    def blame(self, rejected: Rejected) -> str | None:
-        return None
+    def blame(self, error: EngineError, job: Generation) -> str | None:
+        return job.constraint.param if job.constraint else None
 
     async def pool(
         self, link: Link, facts: Facts, salt: str, job: Pooling, inputs: Sequence[Tokens]

@@ -1,17 +1,31 @@
 """SGLang, through its native routes."""
 
+import re
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from pydantic import RootModel
 
 from partywall.core.errors import InvalidRequest
-from partywall.core.jobs import Constraint, Generation, Logprob, Pooling, Sampling
+from partywall.core.jobs import Constraint, Generation, Logprob, Pooling
 from partywall.core.tokens import Tokens
-from partywall.link import EngineReply, Failure, Link, Rejected, parse
+from partywall.link import EngineReply, Failure, Link, parse
 from partywall.upstream.constraints import pattern_of, skipped_keywords
 from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.refusal import EngineError
 
+FIRST_SEEDING_RELEASE = (1, 0, 1)  # the first that is known to seed a request outside its deterministic mode
+# Its names for the fields that it may refuse, and ours.
+_CALLERS_FIELDS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "logit_bias")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty", "stop_token_ids")},
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    "top_logprobs": "logprobs",
+}
+
+T = TypeVar("T")
 _Entry = tuple[float | None, int, str | None]  # a logprob, a token id, and its text if that was asked for
 
 
@@ -22,6 +36,9 @@ class _ServerInfo(EngineReply):
     random_seed: int | None = None  # drawn at each start, unless the operator sets it
     disable_radix_cache: bool
     page_size: int | None = None
+    version: str = ""
+    speculative_algorithm: str | None = None
+    enable_deterministic_inference: bool = False
 
 
 class _Tokenized(EngineReply):
@@ -30,6 +47,8 @@ class _Tokenized(EngineReply):
 
 class _Finish(EngineReply):
     type: str
+    status_code: int | None = None  # of an abort
+    message: str | None = None
 
 
 class _Meta(EngineReply):
@@ -46,6 +65,7 @@ class _Meta(EngineReply):
 class _Chunk(EngineReply):
     output_ids: Sequence[int] = ()
     meta_info: _Meta | None = None  # an error event has none
+    error: EngineError = EngineError()
 
 
 class _Encoded(EngineReply):
@@ -72,6 +92,7 @@ class Sglang:
             None if info.random_seed is None else str(info.random_seed),
             not info.disable_radix_cache,
             info.page_size or 1,
+            seeding=_seeding(info),
         )
 
     async def tokenize(self, link: Link, facts: Facts, text: str) -> list[int]:
@@ -79,13 +100,12 @@ class Sglang:
         return parse(_Tokenized, await link.fetch("/tokenize", body)).tokens
 
     def refusals(self, job: Generation) -> Iterator[InvalidRequest]:
-        sampling = job.sampling
         if job.constraint:
             yield from skipped_keywords(job.constraint)
-        if sampling.seed is not None and sampling.temperature > 0:
-            yield unsupported("seed", "it doesn't seed each request")
-        if job.logprobs is not None and _changes_logits(sampling):
-            yield unsupported("logprobs", "they need temperature 0 or 1, with no penalty or logit_bias")
+        if job.sampling.repetition_penalty != 1:
+            yield unsupported("repetition_penalty", "it wouldn't count the prompt's tokens")
+        if job.logprobs is not None and (cause := next(_changes_to_logits(job), None)):
+            yield unsupported("logprobs", f"they would not be the model's own, because of {cause}")
 
     def encode(
         self, request: ChoiceRequest, facts: Facts, placement: Placement
@@ -104,7 +124,8 @@ class Sglang:
                 "min_p": sampling.min_p,
                 "presence_penalty": sampling.presence_penalty,
                 "frequency_penalty": sampling.frequency_penalty,
-                "repetition_penalty": sampling.repetition_penalty,
+                "repetition_penalty": 1,
+                **_seed(request, facts),
                 "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
                 **_grammar(job.constraint),
                 "ignore_eos": sampling.ignore_eos,
@@ -119,25 +140,30 @@ class Sglang:
     def read(self, event: bytes, request: ChoiceRequest, placement: Placement, seen: int) -> Step:
         chunk = parse(_Chunk, event)
         if not (meta := chunk.meta_info):
-            raise Failure("reported an error")
-        # An event holds all the output so far, or only what is new: either way, the new part is its tail.
-        new = max(0, meta.completion_tokens - seen)
+            raise chunk.error.as_failure()
+        finish, count = meta.finish_reason, meta.completion_tokens
+        if finish and finish.status_code == 400:  # as when its scheduler can't compile a grammar
+            raise EngineError(code=400, message=finish.message or "").as_failure()
         step = Step(
-            ids=chunk.output_ids[-new:] if new else (),
+            ids=_new_part(chunk.output_ids, seen, count),
             prompt_tokens=meta.prompt_tokens,
             cached_tokens=meta.cached_tokens,
-            output_tokens=meta.completion_tokens,
-            finish=meta.finish_reason.type if meta.finish_reason else None,
+            output_tokens=count,
+            finish=finish.type if finish else None,
         )
-        if new and meta.output_token_logprobs:
-            tops = meta.output_top_logprobs or ()
-            step.logprobs = _read_logprobs(meta.output_token_logprobs[-new:], tops[-new:])
+        if meta.output_token_logprobs:
+            entries = _new_part(meta.output_token_logprobs, seen, count)
+            step.logprobs = _read_logprobs(entries, _new_part(meta.output_top_logprobs or (), seen, count))
+            if [logprob.token_id for logprob in step.logprobs] != list(step.ids):
+                raise Failure("sent logprobs of other tokens than it made")
         if not seen and meta.input_token_logprobs:
             step.prompt_logprobs = _read_logprobs(meta.input_token_logprobs, meta.input_top_logprobs or ())
         return step
 
-    def blame(self, rejected: Rejected) -> str | None:
-        return None
+    def blame(self, error: EngineError, job: Generation) -> str | None:
+        if job.constraint and "grammar" in error.message.lower():
+            return job.constraint.param
+        return _CALLERS_FIELDS.get(error.subject)
 
     async def pool(
         self, link: Link, facts: Facts, salt: str, job: Pooling, inputs: Sequence[Tokens]
@@ -156,10 +182,44 @@ def _grammar(constraint: Constraint | None) -> dict[str, str | None]:
     return {"json_schema": constraint.schema if constraint else None}
 
 
-def _changes_logits(sampling: Sampling) -> bool:
+def _seeding(info: _ServerInfo) -> Literal["never", "when asked", "always"]:
+    if info.enable_deterministic_inference:
+        return "always"
+    release = tuple(map(int, re.findall(r"\d+", info.version)[:3]))
+    return "when asked" if release >= FIRST_SEEDING_RELEASE and not info.speculative_algorithm else "never"
+
+
+def _seed(request: ChoiceRequest, facts: Facts) -> dict[str, int]:
+    if request.job.sampling.temperature == 0:
+        return {}
+    if request.seed is None:
+        # Its deterministic mode has one default seed, which would make all choices the same.
+        return {"sampling_seed": secrets.randbits(63)} if facts.seeding == "always" else {}
+    if facts.seeding == "never":
+        raise unsupported("seed", "it ignores one under speculative decoding, and in older releases")
+    return {"sampling_seed": request.seed % 2**63}
+
+
+def _changes_to_logits(job: Generation) -> Iterator[str]:
     """SGLang's logprobs come after these, and ours are the model's own."""
-    penalties = (sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty)
-    return sampling.temperature not in (0, 1) or penalties != (0, 0, 1) or bool(sampling.logit_bias)
+    if job.sampling.temperature not in (0, 1):
+        yield "a temperature other than 0 or 1"
+    for name in ("presence_penalty", "frequency_penalty", "logit_bias", "min_tokens"):
+        if getattr(job.sampling, name):
+            yield name
+    if job.constraint:
+        yield job.constraint.param
+
+
+def _new_part(items: Sequence[T], seen: int, count: int) -> Sequence[T]:
+    """The items after the `seen` ones, up to an event's `count`.
+
+    An incremental stream sends just those, so fewer than `count` in any event but the first. The default
+    stream sends its list of all so far, which may have grown since `count` was taken.
+    """
+    if count <= seen:
+        return ()
+    return items[seen:count] if len(items) >= count else items
 
 
 def _read_logprobs(entries: Sequence[_Entry], tops: Sequence[Sequence[_Entry] | None]) -> list[Logprob]:

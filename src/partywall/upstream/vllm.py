@@ -5,7 +5,6 @@ from typing import Any
 
 import orjson
 from prometheus_client.parser import text_string_to_metric_families
-from pydantic import ValidationError
 
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Constraint, Generation, Logprob, Pooling, Sampling
@@ -13,6 +12,7 @@ from partywall.core.tokens import Tokens
 from partywall.link import EngineReply, Failure, Link, Rejected, parse
 from partywall.text.tokenizer import Tokenizer
 from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.refusal import EngineError
 
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 MAX_STOP_STRINGS = 4
@@ -67,14 +67,10 @@ class _Choice(EngineReply):
     finish_reason: str | None = None
 
 
-class _Error(EngineReply):
-    param: str | None = None
-
-
 class _Chunk(EngineReply):
     choices: Sequence[_Choice] = ()
     usage: _Usage | None = None
-    error: _Error | None = None
+    error: EngineError | None = None
 
 
 class _Result(EngineReply):
@@ -151,7 +147,7 @@ class Vllm:
     def read(self, event: bytes, request: ChoiceRequest, placement: Placement, seen: int) -> Step:
         chunk = parse(_Chunk, event)
         if chunk.error:
-            raise Failure("reported an error")
+            raise chunk.error.as_failure()
         step = Step()
         for choice in chunk.choices[:1]:
             step.ids, step.finish = choice.token_ids, choice.finish_reason
@@ -167,12 +163,10 @@ class Vllm:
                 step.cached_tokens = usage.prompt_tokens_details.cached_tokens
         return step
 
-    def blame(self, rejected: Rejected) -> str | None:
-        try:
-            error = _Chunk.model_validate_json(rejected.body).error
-        except ValidationError:
-            return None
-        return error.param if error and error.param in _CALLERS_FIELDS else None
+    def blame(self, error: EngineError, job: Generation) -> str | None:
+        if error.subject in _CALLERS_FIELDS:
+            return error.subject
+        return job.constraint.param if job.constraint else None
 
     async def pool(
         self, link: Link, facts: Facts, salt: str, job: Pooling, inputs: Sequence[Tokens]
