@@ -1,5 +1,6 @@
 """HTTP to one replica or provider. Whatever goes wrong on the way becomes a `Failure`."""
 
+import asyncio
 import errno
 import os
 from collections.abc import Callable, Mapping
@@ -13,7 +14,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from partywall.core.errors import SetupError, UpstreamFault
 
-MAX_REPLY_BYTES = 128 * 2**20  # one JSON reply, or one event of a stream
+# Parsing takes some 20 times a reply's size in memory, so each is limited to what its request can need.
+MAX_REPLY_BYTES = 128 * 2**20  # one JSON reply, or one event of a stream, whatever the request
+ENVELOPE_BYTES = 2**19  # counts and names, or an error that quotes a schema
+TOKEN_BYTES = 1024  # a token's id, and its text when escaped
+VECTOR_BYTES = 2**19  # 16,384 numbers
+DESCRIPTION_BYTES = 4 * 2**20  # a server's settings, or its list of models
 CONNECT_TIMEOUT = 5.0
 _NO_ROUTE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)
 
@@ -106,36 +112,61 @@ class Link:
         keep_alive: float,
         resends: bool = True,
     ) -> None:
-        """An idle connection is kept for `keep_alive` seconds. If it `resends`, a stale one is replaced."""
+        """An idle connection is kept for `keep_alive` seconds. If it `resends`, a stale one is replaced.
+
+        `read_timeout` is the longest wait for a result. Bytes that only keep a connection open are none.
+        """
         self._resends = resends and keep_alive > 0
         self._url = url
         self._keep_alive = keep_alive
         self._headers = {"Content-Type": "application/json", **headers}
-        self._timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=read_timeout)
+        self._read_timeout = read_timeout
         self._session: aiohttp.ClientSession | None = None
         self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
 
-    async def fetch(self, path: str, body: Body | None = None) -> bytes:
+    async def fetch(
+        self, path: str, body: Body | None = None, *, max_bytes: int = DESCRIPTION_BYTES
+    ) -> bytes:
         """The reply to a POST, or with no body to a GET."""
+        max_bytes = min(max_bytes, MAX_REPLY_BYTES)
         try:
-            async with await self._send(path, body) as response:
-                return await _read(response)
+            async with asyncio.timeout(self._read_timeout), await self._send(path, body) as response:
+                whole = await _read(response, max_bytes + 1)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _failure(error) from None
+        _check_size(whole, max_bytes)
+        return whole
 
-    async def stream(self, path: str, body: Body, take: Callable[[list[bytes]], bool]) -> None:
-        """Give `take` the events as they come. If it returns False, hang up, which cancels the work."""
-        pending = bytearray()
+    async def stream(
+        self,
+        path: str,
+        body: Body,
+        take: Callable[[list[bytes]], bool],
+        *,
+        progress: Callable[[], int],
+        max_event_bytes: int,
+    ) -> None:
+        """Give `take` the events as they come. If it returns False, hang up, which cancels the work.
+
+        `progress` counts the results taken so far. Only a rise in it puts off the timeout.
+        """
+        max_event_bytes = min(max_event_bytes, MAX_REPLY_BYTES)
+        loop, pending, results = asyncio.get_running_loop(), bytearray(), progress()
         try:
-            async with await self._send(path, body) as response:
+            async with (
+                asyncio.timeout(self._read_timeout) as timeout,
+                await self._send(path, body) as response,
+            ):
                 while data := await response.content.readany():
-                    _extend(pending, data)
-                    if b"\n" not in data:
-                        continue
-                    *lines, pending = pending.split(b"\n")
-                    events = (bytes(line[5:]).strip() for line in lines if line.startswith(b"data:"))
-                    if not take([event for event in events if event not in (b"", b"[DONE]")]):
+                    pending += data
+                    *lines, pending = pending.split(b"\n") if b"\n" in data else [pending]
+                    for line in (*lines, pending):
+                        _check_size(line, max_event_bytes)
+                    if lines and not take(_events(lines)):
                         return
+                    if progress() > results:
+                        results = progress()
+                        timeout.reschedule(loop.time() + self._read_timeout)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _failure(error) from None
 
@@ -162,7 +193,7 @@ class Link:
             return response
         async with response:
             failure = Declined if response.status >= 500 or response.status == 429 else Rejected
-            raise failure(path, response.status, await _read(response), response.headers)
+            raise failure(path, response.status, await _read(response, ENVELOPE_BYTES), response.headers)
 
     def _open(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -172,21 +203,27 @@ class Link:
             cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would pass from one tenant to the next
             headers=self._headers,
             skip_auto_headers=["Accept-Encoding"],  # a proxy that compresses would hold events back
-            timeout=self._timeout,
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
         )
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
+async def _read(response: aiohttp.ClientResponse, size: int) -> bytes:
+    """The first `size` bytes, or all if there are fewer."""
     whole = bytearray()
-    while data := await response.content.readany():
-        _extend(whole, data)
+    while len(whole) < size and (data := await response.content.readany()):
+        whole += data
+    del whole[size:]
     return bytes(whole)
 
 
-def _extend(buffer: bytearray, data: bytes) -> None:
-    buffer += data
-    if len(buffer) > MAX_REPLY_BYTES:
-        raise Final(f"sent a reply of more than {MAX_REPLY_BYTES // 2**20} MiB")
+def _events(lines: list[bytearray]) -> list[bytes]:
+    events = (bytes(line[5:]).strip() for line in lines if line.startswith(b"data:"))
+    return [event for event in events if event not in (b"", b"[DONE]")]
+
+
+def _check_size(reply: bytes | bytearray, max_bytes: int) -> None:
+    if len(reply) > max_bytes:
+        raise Final(f"sent more than the {max_bytes:,} bytes at once that this request can need")
 
 
 def _failure(error: Exception) -> Failure:
@@ -197,5 +234,5 @@ def _failure(error: Exception) -> Failure:
     if isinstance(error, aiohttp.ClientConnectorError):
         return (Silent if error.errno in _NO_ROUTE else Unreachable)("can't be reached")
     if isinstance(error, TimeoutError):
-        return TimedOut("sent nothing for longer than read_timeout")
+        return TimedOut("made no progress for longer than read_timeout")
     return Unready("broke the connection")

@@ -35,6 +35,7 @@ class Answer:
     events: list | None = None  # sent in place of all the above
     cut_after: int | None = None
     hold_after: int | None = None  # events, after which it waits for `go_on`
+    keep_alive: dict | None = None  # an event that it sends for ever instead
     prompt_tokens: int | None = None
 
 
@@ -161,6 +162,9 @@ class Provider:
         self.open_streams += 1
         try:
             for count, event in enumerate(events[: answer.cut_after]):
+                while count == answer.hold_after and answer.keep_alive:
+                    await response.write(f"data: {json.dumps(answer.keep_alive)}\n\n".encode())
+                    await asyncio.sleep(0.05)
                 if count == answer.hold_after:
                     await asyncio.to_thread(go_on.wait)
                 await response.write(f"data: {json.dumps(event)}\n\n".encode())

@@ -35,6 +35,7 @@ class StandIn:
         self.active = 0
         self.hold_after = None  # tokens after which a stream waits for `go_on`
         self.go_on = asyncio.Event()
+        self.keep_alive = None  # bytes that a held stream or batch sends for ever
         self.port = 0
         self._slots = [[] for _ in range(slots)]
         self._by_salt = defaultdict(list)
@@ -170,11 +171,19 @@ class StandIn:
         try:
             for count, event in enumerate(self._events(body, prompt, cached)):
                 if count == self.hold_after and self._max_tokens(body) > 1:
-                    await go_on.wait()
+                    await self._hold(response, go_on)
+                if "slow tokens" in self.faults:
+                    await asyncio.sleep(0.1)
                 await response.write(f"data: {json.dumps(event)}\r\n\r\n: ping\n\n".encode())
         finally:
             self.active -= 1
         return response
+
+    async def _hold(self, response, go_on):
+        while self.keep_alive:
+            await response.write(self.keep_alive)
+            await asyncio.sleep(0.02)
+        await go_on.wait()
 
     def _refusal(self, body):
         """The event that follows the 200, from an engine that checks a request only then."""
@@ -211,6 +220,8 @@ class StandIn:
             return [events[0], {"error": {"message": "secret detail"}}]
         if "late 400 event" in self.faults:
             return [events[0], {"error": {"message": "top_p secret detail", "code": 400}}]
+        if "huge event" in self.faults:
+            return [events[0] | {"more": "x" * 2**21}, *events[1:]]
         if "garbage" in self.faults:
             return [["secret detail"]]
         return events[:2] if "stops short" in self.faults else events
@@ -259,6 +270,10 @@ class StandIn:
         self.requests.append(body)
         if "text_1" in body:
             raise web.HTTPNotImplemented
+        if self.keep_alive:
+            response = web.StreamResponse()
+            await response.prepare(request)
+            await self._hold(response, self.go_on)
         inputs = body.get("input") or body["input_ids"]
         if "pooling cache" in self.faults:
             known, self._ram = self._ram, [*self._ram, inputs[0]]
@@ -269,6 +284,8 @@ class StandIn:
             vectors[0][0] = None
         if "zero vector" in self.faults:
             vectors[0] = [0.0, 0.0]
+        if "huge event" in self.faults:
+            vectors = [vector * 2**18 for vector in vectors]
         if "drops a result" in self.faults:
             vectors.pop()
         counts = [1 if "cuts the prompt" in self.faults else len(ids) for ids in inputs]

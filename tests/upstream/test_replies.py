@@ -204,13 +204,47 @@ async def test_leaving_cancels_the_work_upstream(kind, engine, gateway):
     assert (await backend.load()).waiting == 0
 
 
-async def test_silence_ends_a_request(engine, gateway):
-    replica = await engine("vllm")
-    backend = await gateway(replica, read_timeout=2)
-    replica.hold_after = 0
-    with pytest.raises(UpstreamFault, match="read_timeout"):
-        await ask(backend)
-    assert len(replica.tenant_requests) == 1
+async def test_only_a_token_puts_off_the_timeout(engine, gateway):
+    async def check_held(hold_after, keep_alive, task="generate"):
+        replica = await engine("vllm", "cache off")
+        backend = await gateway(replica, task=task, read_timeout=2)
+        replica.hold_after, replica.keep_alive, replica.requests = hold_after, keep_alive, []
+        with pytest.raises(UpstreamFault, match="read_timeout"):
+            await asyncio.wait_for(ask(backend) if task == "generate" else pool(backend, [[5]]), 30)
+        assert len(replica.requests) == 1
+
+    async def check_slow():
+        replica = await engine("vllm")
+        backend = await gateway(replica, read_timeout=2)
+        replica.faults, replica.reply = {"slow tokens"}, REPLY * 2  # longer in all than the timeout
+        assert (await ask(backend)).text == REPLY * 2
+
+    await asyncio.gather(
+        check_held(0, None),
+        check_held(0, b": ping\n\n"),
+        check_held(1, b'data: {"choices": [{"token_ids": []}]}\n\n'),
+        check_held(0, b" ", "embed"),
+        check_slow(),
+    )
+
+
+@each_kind
+async def test_the_size_of_an_event_is_limited_by_its_request(kind, engine, gateway):
+    replica = await engine(kind)
+    backend = await gateway(replica)
+    replica.faults = {"huge event"}
+    with pytest.raises(UpstreamFault, match="bytes at once that this request can need"):
+        await ask(backend, max_tokens=5)
+    assert (await ask(backend, max_tokens=1900)).text == REPLY
+
+
+@each_kind
+async def test_the_size_of_vectors_is_limited(kind, engine, gateway):
+    replica = await engine(kind, "cache off", window=64)
+    backend = await gateway(replica, task="embed")
+    replica.faults.add("huge event")
+    with pytest.raises(UpstreamFault, match="bytes at once that this request can need"):
+        await pool(backend, [[5]])
 
 
 async def test_erasure_ends_only_that_tenants_work(engine, gateway):

@@ -292,6 +292,7 @@ class _Event(EngineReply):
 
 class _Reader:
     def __init__(self) -> None:
+        self.pieces = 0
         self._counts: dict[str, Any] = {}
         self._thinking: list[str] = []
         self._signature = ""
@@ -310,6 +311,7 @@ class _Reader:
         event = parse(_Event, data)
         if counts := (event.message.usage if event.message else event.usage):
             self._counts |= counts.model_dump(exclude_none=True)
+        self.pieces += event.type.startswith("content_block")
         match event.type:
             case "content_block_start":
                 yield from self._start(event.content_block)

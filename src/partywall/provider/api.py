@@ -52,6 +52,8 @@ class Outgoing:
 class Reader(Protocol):
     """Reads one reply. A CallStart may have any id, since the provider's own never comes back."""
 
+    pieces: int  # how many events have added to the reply, which a keep-alive doesn't
+
     def read(self, event: bytes) -> Iterable[ReplyPart]: ...
 
     def finish(self) -> tuple[Iterable[ReplyPart], ReplyEnd]:

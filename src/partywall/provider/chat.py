@@ -14,7 +14,7 @@ from partywall.core.jobs import Usage
 from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEvent, as_json
 from partywall.core.replies import ReplyDelta, ReplyEnd, ReplyPart
 from partywall.core.scope import PROBE_TENANT, Scope
-from partywall.link import Final
+from partywall.link import ENVELOPE_BYTES, TOKEN_BYTES, Final
 from partywall.prompt import Marker
 from partywall.provider.account import Account
 from partywall.provider.api import Api, Outgoing
@@ -134,7 +134,8 @@ class ChatRelay:
                 pass_on(reader.read(event))
             return True
 
-        await link.stream(api.path, self._body, take)
+        most = ENVELOPE_BYTES + self._job.max_tokens * TOKEN_BYTES
+        await link.stream(api.path, self._body, take, progress=lambda: reader.pieces, max_event_bytes=most)
         last_parts, end = reader.finish()
         usage = self.counted = checked_counts(reader.usage)
         pass_on(last_parts)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from partywall.config.provider import ProviderConfig
 from partywall.core.jobs import Usage
 from partywall.core.relay import RelayedEmbedding
-from partywall.link import EngineReply, Final, parse
+from partywall.link import ENVELOPE_BYTES, VECTOR_BYTES, EngineReply, Final, parse
 from partywall.provider.account import Account
 from partywall.provider.api import Count, Json
 from partywall.provider.chat import isolating_member
@@ -37,7 +37,9 @@ async def embed(config: ProviderConfig, account: Account, job: RelayedEmbedding)
         body |= {"dimensions": job.dimensions}
 
     async def exchange() -> tuple[Vectors, Usage]:
-        data = await account.link.fetch("/embeddings", body)
+        data = await account.link.fetch(
+            "/embeddings", body, max_bytes=ENVELOPE_BYTES + len(job.texts) * VECTOR_BYTES
+        )
         return await asyncio.to_thread(_read, data, job)
 
     return await account.send(job.scope, job.size.likely, exchange)

@@ -240,6 +240,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.usage = Usage()
+        self.pieces = 0
         self._reasoning_tokens = 0
         self._is_refusal = False
         self._finish_reason: str | None = None
@@ -255,6 +256,7 @@ class _Reader:
         for choice in chunk.choices or ():
             self._finish_reason = choice.finish_reason or self._finish_reason
             self._is_refusal |= bool(choice.delta.refusal)
+            self.pieces += bool(choice.delta.tool_calls or any(_texts(choice.delta)))
             if self._calls:
                 self._later += _texts(choice.delta)
             else:

@@ -7,8 +7,11 @@ from typing import Any, Literal, Protocol
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import Generation, Logprob, Pooling, TokenPrompt
 from partywall.core.tokens import Tokens
-from partywall.link import Link
+from partywall.link import ENVELOPE_BYTES, TOKEN_BYTES, VECTOR_BYTES, Link
 from partywall.upstream.refusal import EngineError
+
+ID_BYTES = 16
+LOGPROB_BYTES = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,14 @@ class ChoiceRequest:
     prompt: TokenPrompt
     seed: int | None
     end_ids: frozenset[int]
+
+    @property
+    def max_event_bytes(self) -> int:
+        """One event may hold the prompt's ids and the whole reply, with the logprobs that were asked for."""
+        prompt = len(self.prompt.tokens)
+        spelled = self.prompt.max_tokens + (prompt if self.job.prompt_logprobs else 0)
+        logprobs = 0 if self.job.logprobs is None else self.job.logprobs + 2
+        return ENVELOPE_BYTES + prompt * ID_BYTES + spelled * (TOKEN_BYTES + logprobs * LOGPROB_BYTES)
 
 
 @dataclass(slots=True)
@@ -109,3 +120,7 @@ def unsupported(param: str, why: str) -> InvalidRequest:
 def unpadded(tokens: Tokens) -> Sequence[int]:
     """No engine takes a mask, and vLLM would attend to the pads."""
     return tokens.ids if all(tokens.mask) else tokens.select(tokens.mask).ids
+
+
+def max_pooled_bytes(inputs: Sequence[Tokens]) -> int:
+    return ENVELOPE_BYTES + len(inputs) * VECTOR_BYTES

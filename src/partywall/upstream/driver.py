@@ -44,7 +44,9 @@ class Driver:
             return choice.take(self.dialect.read(event, request, placement, choice.seen) for event in events)
 
         try:
-            await seat.replica.link.stream(path, body, take)
+            await seat.replica.link.stream(
+                path, body, take, progress=lambda: choice.seen, max_event_bytes=request.max_event_bytes
+            )
             choice.ending()
         except Failure as failure:
             if choice.started:

@@ -10,7 +10,16 @@ from partywall.core.jobs import Constraint, Generation, Logprob, Pooling
 from partywall.core.tokens import Tokens
 from partywall.link import EngineReply, Failure, Final, Link, parse
 from partywall.upstream.constraints import skipped_keywords
-from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.dialect import (
+    ChoiceRequest,
+    Facts,
+    Placement,
+    Pooled,
+    Step,
+    max_pooled_bytes,
+    unpadded,
+    unsupported,
+)
 from partywall.upstream.refusal import EngineError
 
 RANDOM_SEED = 2**32 - 1
@@ -173,7 +182,9 @@ class LlamaCpp:
         self, link: Link, facts: Facts, salt: str, job: Pooling, inputs: Sequence[Tokens]
     ) -> Pooled:
         body = {"input": [unpadded(tokens) for tokens in inputs]}
-        reply = parse(_Embeddings, await link.fetch("/v1/embeddings", body))
+        reply = parse(
+            _Embeddings, await link.fetch("/v1/embeddings", body, max_bytes=max_pooled_bytes(inputs))
+        )
         if [result.index for result in reply.data] != list(range(len(inputs))):
             raise Failure("sent results that don't match the inputs")
         return Pooled([result.embedding for result in reply.data], reply.usage.prompt_tokens)

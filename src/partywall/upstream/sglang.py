@@ -12,7 +12,16 @@ from partywall.core.jobs import Constraint, Generation, Logprob, Pooling
 from partywall.core.tokens import Tokens
 from partywall.link import EngineReply, Failure, Link, parse
 from partywall.upstream.constraints import pattern_of, skipped_keywords
-from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.dialect import (
+    ChoiceRequest,
+    Facts,
+    Placement,
+    Pooled,
+    Step,
+    max_pooled_bytes,
+    unpadded,
+    unsupported,
+)
 from partywall.upstream.refusal import EngineError
 
 FIRST_SEEDING_RELEASE = (1, 0, 1)  # the first that is known to seed a request outside its deterministic mode
@@ -169,7 +178,7 @@ class Sglang:
         self, link: Link, facts: Facts, salt: str, job: Pooling, inputs: Sequence[Tokens]
     ) -> Pooled:
         body = {"input_ids": [unpadded(tokens) for tokens in inputs]}
-        results = parse(_Batch, await link.fetch("/encode", body)).root
+        results = parse(_Batch, await link.fetch("/encode", body, max_bytes=max_pooled_bytes(inputs))).root
         metas = [result.meta_info for result in results]
         if any(meta.finish_reason and meta.finish_reason.type == "abort" for meta in metas):
             raise Failure("aborted the request")

@@ -11,11 +11,21 @@ from partywall.core.jobs import Constraint, Generation, Logprob, Pooling, Sampli
 from partywall.core.tokens import Tokens
 from partywall.link import EngineReply, Failure, Link, Rejected, parse
 from partywall.text.tokenizer import Tokenizer
-from partywall.upstream.dialect import ChoiceRequest, Facts, Placement, Pooled, Step, unpadded, unsupported
+from partywall.upstream.dialect import (
+    ChoiceRequest,
+    Facts,
+    Placement,
+    Pooled,
+    Step,
+    max_pooled_bytes,
+    unpadded,
+    unsupported,
+)
 from partywall.upstream.refusal import EngineError
 
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 MAX_STOP_STRINGS = 4
+MAX_METRICS_BYTES = 32 * 2**20  # the page grows with the number of engines behind one server
 _PLAIN_FIELDS = (
     "temperature",
     "top_p",
@@ -102,7 +112,7 @@ class Vllm:
         if not names or not windows:
             raise Failure(f"doesn't list {self._model or 'a model'} with its max_model_len")
         try:
-            cache, boot = _read_metrics(await link.fetch("/metrics"))
+            cache, boot = _read_metrics(await link.fetch("/metrics", max_bytes=MAX_METRICS_BYTES))
         except Rejected:  # switched off, or hidden by a proxy
             cache, boot = {}, None
         block_size = _number(cache, "block_size") or 1
@@ -181,7 +191,7 @@ class Vllm:
         else:
             path = "/pooling"
             body |= {"task": job.task, "input": [unpadded(tokens) for tokens in inputs]}
-        reply = parse(_Results, await link.fetch(path, body))
+        reply = parse(_Results, await link.fetch(path, body, max_bytes=max_pooled_bytes(inputs)))
         if [result.index for result in reply.data] != list(range(len(inputs))):
             raise Failure("sent results that don't match the inputs")
         vectors = [result.data or [] if result.score is None else [result.score] for result in reply.data]

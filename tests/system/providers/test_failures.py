@@ -71,6 +71,16 @@ def test_silence_is_a_timeout_and_is_not_paid_for_twice(server, provider):
     assert (chat(server, "careful").status_code, len(provider.requests)) == (504, 1)
 
 
+def test_keep_alives_do_not_put_off_the_timeout(server, provider):
+    provider.answer(Answer("late", hold_after=0, keep_alive={"choices": [{"delta": {"content": ""}}]}))
+    assert (chat(server, "careful").status_code, len(provider.requests)) == (504, 1)
+
+
+def test_an_event_is_limited_by_max_tokens(server, provider):
+    provider.answer(Answer(events=[{"choices": [{"delta": {"content": "x" * 2**20}}]}]))
+    assert "bytes at once" in chat(server, "openai", max_tokens=5).json()["error"]["message"]
+
+
 @pytest.mark.parametrize("api", APIS)
 def test_a_reply_that_is_cut_is_not_retried_and_is_no_success(server, provider, api):
     provider.answer(*[Answer("Good fences make good neighbours", cut_after=4)] * 2)
