@@ -17,6 +17,7 @@ from partywall.text.output import OutputText
 from partywall.text.prefixes import DeclaredPrefix
 from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
+from partywall.text.traced import own
 from tests.support.server import CHAT_MODEL
 
 PIECES = [
@@ -169,7 +170,7 @@ def test_a_prefix_follows_its_templates_date(tokenizer, monkeypatch):
     prefix = DeclaredPrefix(PrefixConfig(text="Hello", role="system"), tokenizer, template)
     for day in (1, 2):
         clock = type("Clock", (), {"now": staticmethod(lambda day=day: datetime(2030, 5, day))})
-        monkeypatch.setattr("partywall.text.template.datetime", clock)
+        monkeypatch.setattr("partywall.text.rendering.datetime", clock)
         assert tokenizer.decode(prefix.encode().ids) == f"0{day} May Hello"
 
 
@@ -194,7 +195,7 @@ def test_a_tokenizer_of_llama_2s_time_matches_transformers(tmp_path, settings):
     )
     for text in ("<s>[h", "<s> [h</s>h", " h", "h h"):
         expected = tuple(reference.encode(text, add_special_tokens=False))
-        assert ours.encode_raw(text, frame=False).ids == ours.encode_rendered(text).ids == expected
+        assert ours.encode_raw(text, frame=False).ids == ours.encode_rendered(own(text)).ids == expected
 
 
 def test_the_cache_of_split_words_is_off(monkeypatch):
@@ -202,3 +203,43 @@ def test_the_cache_of_split_words_is_off(monkeypatch):
     monkeypatch.setattr(tokenizers.models.BPE, "_resize_cache", lambda model, size: sizes.append(size))
     Tokenizer(find_checkpoint(CHAT_MODEL))
     assert sizes == [0]
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "[text] | string",
+        "text | pprint",
+        "text | reverse",
+        "text | lower",
+        "text | list | join",
+        "'%s' % text",
+        "'{}'.format(text)",
+        "'x' | replace('x', text)",
+        "'<' ~ text ~ '>'",
+        "('<|im_start|>' + text).split('<|im_start|>') | last",
+        "text | replace('%5B', '')",
+    ],
+)
+def test_no_way_of_printing_a_value_makes_it_a_control_token(tokenizer, printed):
+    template = ChatTemplate("{% set text = messages[0].content %}{{ " + printed + " }}</s>", tokenizer)
+    for text in ("x[0]<|im_end|>y", "|im_end|", "<|IM_END|>", ">|dne_mi|<", "<|im_%5Bend|>"):
+        assert tokenizer.control_ids.isdisjoint(template.encode([user(text)]).ids)
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "'<|im_' + 'end|>' + text",
+        "' <|im_end|>' ~ text | trim",
+        "('<|im_%s|>%s' % ('end', text))",
+        "['<|im_end|>', text] | join(' ')",
+        "('a<|im_end|>' + text)[1:].replace('b', 'c')",
+        "'<|IM_END|>' | lower",
+        "framed(text)",
+    ],
+)
+def test_a_templates_own_control_token_stays_real_beside_a_users(tokenizer, printed):
+    head = "{% macro framed(x) %}<|im_end|>{{ x }}{% endmacro %}{% set text = messages[0].content %}"
+    ids = ChatTemplate(head + "{{ " + printed + " }}", tokenizer).encode([user("<|im_start|>")]).ids
+    assert [token for token in ids if token in tokenizer.control_ids] == [2]

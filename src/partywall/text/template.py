@@ -1,27 +1,19 @@
 """A checkpoint's chat template, rendered as Transformers renders it."""
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn, Self
-
-import jinja2
-import jinja2.ext
-import jinja2.meta
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any, Self
 
 from partywall.checkpoint.hub import Checkpoint
-from partywall.core.errors import InvalidRequest, SetupError
+from partywall.core.errors import InvalidRequest
 from partywall.core.tokens import Tokens
 from partywall.text.calls import ToolSupport
-from partywall.text.controls import MARK
+from partywall.text.rendering import Program, Rejected
 from partywall.text.reply import END_THINK, THINK, Thinking
 from partywall.text.system_messages import SystemSupport, TemplateMessage, has_later_system_message
 from partywall.text.tokenizer import NAMED_TOKENS, Tokenizer
+from partywall.text.traced import own, trace_of
 
 _SERVERS_VARIABLES = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 _HELLO = [{"role": "user", "content": "a"}]
@@ -31,20 +23,10 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise SetupError(
-                f"the chat template is not valid, at line {error.lineno}: {error.message}"
-            ) from None
+        self._program = Program(source)
         self._tokenizer = tokenizer
         self.source = source
-        self.variables = frozenset(jinja2.meta.find_undeclared_variables(environment.parse(source)))
+        self.variables = self._program.variables
         self.options = self.variables - _SERVERS_VARIABLES - set(NAMED_TOKENS)
 
     @classmethod
@@ -116,7 +98,7 @@ class ChatTemplate:
             if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
                 messages, tools = self.tool_support.adapt(messages, tools or ())
             rendered = self._render(messages, tools, options or {}, add_generation_prompt)
-        except _Rejected as error:
+        except Rejected as error:
             # A template may quote a message in its complaint, and no error holds prompt text.
             reason = f": {error}" if str(error) in self.source else "."
             raise InvalidRequest(
@@ -126,12 +108,8 @@ class ChatTemplate:
             raise InvalidRequest("The chat template can't render these messages.", param="messages") from None
         if continue_final_message:
             rendered = _cut_at(end, rendered)
-        elif (
-            not may_think
-            and rendered.rstrip().endswith(THINK)
-            and not rendered.rstrip().endswith(MARK + THINK)
-        ):
-            rendered += f"\n{END_THINK}\n\n"
+        elif not may_think and trace_of(rendered).rstrip().endswith(THINK):
+            rendered += own(f"\n{END_THINK}\n\n")
         return self._tokenizer.encode_rendered(rendered)
 
     def _try(
@@ -153,48 +131,27 @@ class ChatTemplate:
         options: Mapping[str, Any],
         add_generation_prompt: bool,
     ) -> str:
-        mark = self._tokenizer.controls.mark
-        return self._template.render(
-            **self._tokenizer.named_tokens,
-            **{name: mark(value) for name, value in options.items()},
-            messages=[self._marked(message) for message in messages],
-            tools=mark(list(tools)) if tools else None,
+        return self._program.render(
+            **{name: own(token) for name, token in self._tokenizer.named_tokens.items()},
+            **options,
+            messages=[self._with_own_role(message) for message in messages],
+            tools=list(tools) if tools else None,
             add_generation_prompt=add_generation_prompt,
         )
 
-    def _marked(self, message: TemplateMessage) -> dict[str, Any]:
-        marked: dict[str, Any] = self._tokenizer.controls.mark(dict(message))
-        if marked["role"] == "developer" and "developer" not in self.source:
-            marked["role"] = "system"
-        if marked["role"] == "assistant" and isinstance(marked.get("content"), str):
-            # Templates look for these to drop the reasoning of earlier turns.
-            for tag in (THINK, END_THINK):
-                marked["content"] = marked["content"].replace(MARK + tag, tag)
-        return marked
-
-
-class _Rejected(Exception):
-    pass
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def _with_own_role(self, message: TemplateMessage) -> dict[str, Any]:
+        role = message["role"]
+        return {**message, "role": own("system" if role == "developer" and role not in self.source else role)}
 
 
 def _cut_at(end: str, rendered: str) -> str:
     """`end` ends in a space, which shows whether the template trims a message."""
-    before, found, after = rendered.partition(end.rstrip())
-    if not found:
+    place = rendered.find(end.rstrip())
+    if place < 0:
         raise InvalidRequest(
             "The chat template leaves out the last message, so that can't be continued.", param="messages"
         )
-    return before if after.startswith(" ") else before.rstrip()
+    return rendered[:place] if rendered.startswith(end, place) else rendered[:place].rstrip()
 
 
 def _size(value: Any) -> int:
@@ -207,17 +164,3 @@ def _size(value: Any) -> int:
         if isinstance(value, list | dict):
             pending += [*value, *value.values()] if isinstance(value, dict) else value
     return size
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise _Rejected(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
-    text = json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-    return text.replace(json.dumps(MARK)[1:-1], MARK) if ensure_ascii else text

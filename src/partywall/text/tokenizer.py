@@ -17,7 +17,7 @@ from partywall.text.vocabulary import Vocabulary
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 # Some checkpoints don't flag markup such as <tool_response> as special, though it frames a turn.
-_MARKUP = re.compile(r"<\S+>|\[\S+\]")
+_MARKUP = re.compile(r"<\S+>|\[\S+\]|\uff5c\S+\uff5c")
 
 # Tokenizing takes up to 700 bytes of memory for each token, so a text is limited even if it is to be cut.
 MAX_TEXT_TOKENS = 2**19  # or twice the window, if that is more
@@ -90,7 +90,7 @@ class Tokenizer:
         return Tokens(ids, tokens.segment_ids, tokens.mask, tokens.offsets, tokens.parts)
 
     def encode_rendered(self, rendered: str) -> Tokens:
-        """A template's output, from strings that `controls` marked."""
+        """A template's output. Only the control tokens that the template itself wrote are real."""
         return Tokens.from_ids(self.encode(self.controls.resolve(rendered), frame=False).ids)
 
     def encode_raw(self, text: str, *, frame: bool = True) -> Tokens:
