@@ -27,6 +27,7 @@ class StandIn:
         self.kind, self.tokenizer, self.faults = kind, tokenizer, set(faults)
         self.window, self.pool, self.key = window, pool, key
         self.connector = connector  # a list that several stand-ins share, as an unsalted KV store
+        self.block = BLOCK  # its metrics say BLOCK whatever this is
         self.reply = REPLY
         self.plugin = None
         self.server_info = {"version": "1.0.1"}  # SGLang's settings
@@ -143,11 +144,20 @@ class StandIn:
             return max(common_length(ids, other) for other in known) if reuse else 0
         own = self._by_salt[None if "ignores salts" in self.faults else body.get("cache_salt")]
         others = [prompt for writer, prompt in self.connector or [] if writer is not self]
-        cached = max((common_length(ids, other) for other in [*own, *others, *self.pinned]), default=0)
+        cached = max((self._reusable(ids, other) for other in [*own, *others, *self.pinned]), default=0)
         own.append(ids)
         if self.connector is not None:
             self.connector.append((self, ids))
-        return min(cached, len(ids) - 1) // BLOCK * BLOCK
+        return cached
+
+    def _reusable(self, ids, earlier):
+        common = min(common_length(ids, earlier), len(ids) - 1)
+        if "last block only" in self.faults:  # as vLLM keeps a sliding window, or a recurrent state
+            boundary = (len(earlier) - 1) // self.block * self.block
+            return boundary if common >= boundary else 0
+        if "end only" in self.faults:  # a recurrent state that is saved as its request ends
+            return common if common == len(earlier) else 0
+        return common // self.block * self.block
 
     async def _generate(self, request):
         body = await request.json()

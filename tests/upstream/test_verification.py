@@ -53,6 +53,24 @@ async def test_timing_or_a_cache_that_is_off_will_do(faults, engine, gateway):
     assert "P1" in (await gateway(await engine("vllm", *faults, window=64))).promises
 
 
+@pytest.mark.parametrize(
+    ("kind", "keeps", "block"),
+    [("vllm", "last block only", 16), ("vllm", "last block only", 528), ("sglang", "end only", 1)],
+)
+async def test_a_cache_that_resumes_only_at_a_prompts_end_is_verified(kind, keeps, block, engine, gateway):
+    async def start(*faults, **settings):
+        replica = await engine(kind, keeps, *faults, **settings)
+        replica.block = block
+        return replica
+
+    assert "P1" in (await gateway(await start())).promises
+    with pytest.raises(SetupError, match="another's cache"):
+        await gateway(await start("ignores salts"), serve_inconclusive=True)
+    connector = []
+    backend = await gateway(await start(connector=connector), await start(connector=connector))
+    assert sorted(states(backend)) == ["leaking", "serving"]
+
+
 async def test_an_inconclusive_replica_serves_on_the_operators_word_without_p1(engine, gateway, alerts):
     backend = await gateway(await engine("vllm", "never hits"), serve_inconclusive=True)
     assert (await ask(backend)).text == REPLY

@@ -2,11 +2,15 @@
 
 A trial is a priming request and then a probe. In the hit arm the probe repeats the first 95% of the priming
 prompt. In the miss arm the priming prompt is a decoy, so the arms differ in nothing but that overlap.
+
+An engine keeps the state of sliding-window and recurrent layers only near the end of a prompt. There a probe
+hits only if it holds the whole priming prompt, by repeating it or by continuing it.
 """
 
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from partywall.audit.significance import ALPHA, ks_test, lead, lead_needed, looks
@@ -80,10 +84,12 @@ async def compare(
     alpha: float = ALPHA,
     shared_fraction: float = SHARED_FRACTION,
     trust_counts: bool = False,
+    continues: bool = False,
 ) -> Comparison:
     """Runs shuffled trials, up to `samples` in each arm. `fresh` makes random prompts of one length.
 
     With `trust_counts`, a hit that `cached_tokens` shows ends the run without waiting for the timing test.
+    If the probe `continues` the priming prompt, that prompt ends where the shared part does.
     """
     first = fresh()
     await probe(first)
@@ -99,7 +105,8 @@ async def compare(
         random.shuffle(arms)
         for overlaps in arms:
             prompt = fresh()
-            await prime(twin(prompt, fresh(), shared_fraction if overlaps else 0))
+            priming = twin(prompt, fresh(), shared_fraction if overlaps else 0)
+            await prime(shared_part(priming, shared_fraction) if continues else priming)
             (result.hits if overlaps else result.misses).append(await probe(prompt))
             best_lead = lead(*result.seconds) + samples - len(result.hits)
             hopeless = best_lead < needed <= samples  # even if every remaining hit were the fastest yet
@@ -113,8 +120,12 @@ async def compare(
 
 
 def twin(prompt: list[Item], other: list[Item], shared_fraction: float) -> list[Item]:
-    shared = int(len(prompt) * shared_fraction)
-    return prompt[:shared] + other[shared:]
+    shared = shared_part(prompt, shared_fraction)
+    return shared + other[len(shared) :]
+
+
+def shared_part(prompt: list[Item], shared_fraction: float = SHARED_FRACTION) -> list[Item]:
+    return prompt[: int(len(prompt) * shared_fraction)]
 
 
 @dataclass(frozen=True)
@@ -128,7 +139,7 @@ async def check_isolation(
     send_a: Send[Item], send_b: Send[Item], fresh: Callable[[], list[Item]], *, samples: int = 40
 ) -> Isolation:
     """The quick form: 28 requests where `cached_tokens` is reported, and the timing test where it isn't."""
-    control = await compare(send_b, send_b, fresh, samples=samples, trust_counts=True)
-    cross_samples = COUNT_TRIALS if control.by_counts else samples
-    cross = await compare(send_a, send_b, fresh, samples=cross_samples, trust_counts=True)
+    run = partial(compare, probe=send_b, fresh=fresh, trust_counts=True, continues=True)
+    control = await run(send_b, samples=samples)
+    cross = await run(send_a, samples=COUNT_TRIALS if control.by_counts else samples)
     return Isolation(control.shared, cross.shared, control.by_counts)

@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
 
-from partywall.audit.sharing import Reading, Send
+from partywall.audit.sharing import Reading, Send, shared_part
 from partywall.core.jobs import Generation, Pooling, Sampling, TokenPrompt
 from partywall.core.scope import Scope, probe_scope
 from partywall.core.tokens import Tokens
-from partywall.upstream.dialect import Facts
 from partywall.upstream.driver import Driver
 from partywall.upstream.replica import Replica, Seat
 from partywall.upstream.routing import Router
@@ -18,6 +17,7 @@ from partywall.upstream.routing import Router
 UpstreamTask = Literal["generate", "embed", "classify"]
 
 CANARY_LENGTH = 300  # tokens: enough to show in the time, and to fill a KV connector's usual chunk of 256
+LONGER_CANARY_LENGTHS = (1200, 4800)  # a hybrid model's block can have thousands of tokens
 SLOT_CANARY_LENGTH = 12  # llama.cpp reuses and counts single tokens
 
 
@@ -28,12 +28,23 @@ class Prober:
         self._task = task
         self._letter = driver.tokenizer.encode("a", frame=False).ids[-1]
 
-    def canary(self, facts: Facts) -> list[int]:
-        """A probe repeats 95% of this, and that must cover a block."""
+    async def choose_length(self, seat: Seat) -> int:
+        """Of a prompt that shows the replica's cache. Its first 95% is primed, and must cover a block."""
+        facts = seat.facts
         if facts.slots and self._task == "generate":
-            return self._random_ids(SLOT_CANARY_LENGTH)
-        length = max(CANARY_LENGTH, facts.block_size * 9 // 8)
-        return self._random_ids(min(length, facts.window - 2))
+            return SLOT_CANARY_LENGTH
+        usual = max(CANARY_LENGTH, facts.block_size * 9 // 8)
+        lengths = [usual, *(length for length in LONGER_CANARY_LENGTHS if length > usual)]
+        lengths = sorted({min(length, facts.window - 2) for length in lengths})
+        if self._task == "generate" and facts.caches is not False:
+            # The block's size may be hidden, and under speculative decoding the last block never hits.
+            scope = probe_scope()
+            for length in lengths:
+                ids = self.random_ids(length)
+                await self.send(seat, scope, shared_part(ids))
+                if ((await self.send(seat, scope, ids)).cached_tokens or 0) > length / 3:
+                    return length
+        return lengths[0]
 
     @asynccontextmanager
     async def seated(self, replica: Replica) -> AsyncIterator[Seat]:
@@ -50,7 +61,7 @@ class Prober:
                 # shows up a server that doesn't clear the slot when told to. It is under half of this
                 # prompt, or llama.cpp would be content with the slot and never look in its RAM cache.
                 await seat.slot.settled()
-                await self.send(seat, scope, ids[:2] + self._random_ids(4))
+                await self.send(seat, scope, ids[:2] + self.random_ids(4))
             return await self.send(seat, scope, ids)
 
         return send
@@ -66,7 +77,7 @@ class Prober:
         choice = await self._driver.generate(seat, job, 0, lambda delta: None)
         return Reading(time.perf_counter() - began, choice.cached_tokens)
 
-    def _random_ids(self, count: int) -> list[int]:
+    def random_ids(self, count: int) -> list[int]:
         tokenizer = self._driver.tokenizer
         ids: list[int] = []
         while len(ids) < count:

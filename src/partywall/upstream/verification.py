@@ -27,6 +27,7 @@ class Verifier:
         self._driver = driver
         self._prober = prober
         self._task = task
+        self._lengths: dict[Replica, int] = {}  # of the prompts with which each was last checked alone
 
     async def check_tokenizer(self, replica: Replica, facts: Facts) -> None:
         """Our ids would be nonsense to another model, and it would answer them all the same."""
@@ -44,7 +45,9 @@ class Verifier:
             raise Leak(f"has a prefix cache, and drops the salt on this route: {fix}")
         async with prober.seated(replica) as seat:
             first, second = (prober.sender(seat, probe_scope()) for _ in range(2))
-            found = await check_isolation(first, second, partial(prober.canary, facts), samples=TIMED_SAMPLES)
+            self._lengths[replica] = await prober.choose_length(seat)
+            fresh = partial(prober.random_ids, self._lengths[replica])
+            found = await check_isolation(first, second, fresh, samples=TIMED_SAMPLES)
         if found.other_party_hits or (found.own_repeat_hits and not salted):
             raise Leak("served one scope from another's cache" + (f": {fix}" if fix else ""))
         if found.own_repeat_hits:
@@ -78,11 +81,13 @@ class Verifier:
         try:
             async with prober.seated(peer) as there:
                 send_there = prober.sender(there, probe_scope())
-                fresh = partial(
-                    prober.canary, max(here.facts, there.facts, key=lambda facts: facts.block_size)
-                )
+                length = max(self._lengths[here.replica], self._lengths[peer])
+                fresh = partial(prober.random_ids, min(length, here.facts.window - 2, there.facts.window - 2))
                 for prime, probe in ((send_here, send_there), (send_there, send_here)):
-                    if (await compare(prime, probe, fresh, samples=samples, trust_counts=True)).shared:
+                    found = await compare(
+                        prime, probe, fresh, samples=samples, trust_counts=True, continues=True
+                    )
+                    if found.shared:
                         return True
         except Failure:
             if our_failures:  # a peer's fault must not take a sound replica out
