@@ -26,7 +26,7 @@ from partywall.http.transport.ports import Port, allow_many_connections, bind, l
 from partywall.http.transport.routing import Routes
 from partywall.logs import configure_logging
 from partywall.serving.catalog import Catalog, ServedModel
-from partywall.serving.loading import ModelFiles, load_model
+from partywall.serving.loading import ModelFiles, check_started, load_model
 from partywall.serving.services import Serving
 from partywall.serving.upkeep import Upkeep
 from partywall.tenancy.alerts import AlertRecord
@@ -112,6 +112,7 @@ class Backends:
             task=task,
             tokenizer=files.tokenizer,
             capacity=files.capacity,
+            is_vocab_size_stated=files.checkpoint.vocab_size is not None,
             eos_ids=eos_ids,
             store=self._store,
             alert=self._alerts_of(files.config),
@@ -139,6 +140,7 @@ class Server:
         await self.tenancy.limiter.counters.start()  # first, so that a wrong address fails at once
         for model in models:
             await self.upkeep.add(model)
+            check_started(model)
         await self.upkeep.start()
         await self.tenancy.journal.start()
 

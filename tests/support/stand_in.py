@@ -219,6 +219,8 @@ class StandIn:
         if refusal := self._refusal(body):
             return [refusal]
         ids = [*self.tokenizer.encode(self.reply, frame=False).ids, EOS]
+        if "padding token" in self.faults:
+            ids.insert(0, self.tokenizer.size + 63)
         limit = self._max_tokens(body) - ("lowers max_tokens" in self.faults)
         finish = "abort" if "aborts" in self.faults else "stop" if len(ids) <= limit else "length"
         ids = [10**6] if "strange token" in self.faults else ids[:limit]

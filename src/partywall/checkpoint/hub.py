@@ -10,8 +10,14 @@ from typing import Any
 
 from partywall.core.errors import SetupError
 
-SETTINGS_FILES = ["*.json", "*.jinja", "artifact.metadata"]
+SETTINGS_FILES = ["*.json", "*.jinja", "artifact.metadata", "tiktoken.model", "tokenization_*.py"]
 WEIGHT_FILES = ["model*.safetensors", "*/model.safetensors"]
+# Where a multimodal config keeps its language model's. One may hold another, as in Qwen's Omni models.
+_NESTED_TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
+
+AS_A_PROVIDER = (
+    "let vLLM render and tokenize, with a `provider` that has `isolation: cache_salt` in place of `source`"
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,10 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         config = self.read_json("config.json")
+        if not config and (self.folder / "params.json").exists():
+            raise SetupError(
+                f"{self.source} is in Mistral's own format, with no config.json: {AS_A_PROVIDER}"
+            )
         if not isinstance(config, dict) or not config:
             raise SetupError(f"{self.source} has no config.json, so it is not a Transformers checkpoint")
         return config
@@ -30,7 +40,17 @@ class Checkpoint:
     @cached_property
     def text_config(self) -> dict[str, Any]:
         """The language model's settings, which a multimodal checkpoint nests."""
-        return {**self.config, **(self.config.get("text_config") or {})}
+        merged, level = dict(self.config), self.config
+        while inner := [level[key] for key in _NESTED_TEXT_CONFIGS if isinstance(level.get(key), dict)]:
+            level = inner[0]
+            merged |= {key: value for key, value in level.items() if value is not None}
+        return merged
+
+    @property
+    def vocab_size(self) -> int | None:
+        """None if the config leaves it to its class's default, as Gemma 3's does."""
+        size = self.text_config.get("vocab_size") or self.text_config.get("padded_vocab_size")
+        return size if isinstance(size, int) else None
 
     @property
     def architecture(self) -> str:
@@ -54,7 +74,7 @@ class Checkpoint:
 
     @property
     def eos_ids(self) -> frozenset[int]:
-        sources = (self.text_config, self.read_json("generation_config.json"))
+        sources = (self.config, self.text_config, self.read_json("generation_config.json"))
         found = [settings.get("eos_token_id") for settings in sources]
         return frozenset(
             n for ids in found if ids is not None for n in (ids if isinstance(ids, list) else [ids])

@@ -18,6 +18,8 @@ from partywall.text.roles import RoleTokenizer
 from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
 
+MAX_WINDOW = 2**24  # tokens, for a model whose replicas decide
+
 _GENERATION_ONLY = {
     *("default_max_tokens", "shared_prefixes"),
     *("kv_cache_tokens", "kv_cache_dtype", "eviction", "working_share"),
@@ -71,8 +73,11 @@ def _load_hosted(config: ModelConfig, provider: ProviderConfig, backends: Backen
 
 def _load_generator(config: ModelConfig, checkpoint: Checkpoint, backends: BackendOpener) -> ServedGenerator:
     stated_window = checkpoint.text_config.get("max_position_embeddings")
-    capacity = _capacity(config, checkpoint, checkpoint.longest_window, stated_window)
-    tokenizer = Tokenizer(checkpoint, capacity.max_model_len)
+    if config.upstream and config.upstream.kind != "llama.cpp":
+        stated_window = None  # these pass the model's own window only when their operator extends it
+    limit = _limit(config, checkpoint, checkpoint.longest_window, stated_window)
+    tokenizer = Tokenizer(checkpoint, limit)
+    capacity = Capacity(limit, _vocab_size(config, checkpoint, tokenizer))
     template = ChatTemplate.load(checkpoint, tokenizer)
     prefixes = [DeclaredPrefix(prefix, tokenizer, template) for prefix in config.shared_prefixes]
     shared = [prefix.encode() for prefix in prefixes]
@@ -99,8 +104,9 @@ def _load_pooler(
             f"{config.name}: {unused[0]} is a setting of models that generate, and this one's task is "
             f"{settings.task}: remove it"
         )
-    capacity = _capacity(config, checkpoint, settings.window, settings.limit)
-    tokenizer = Tokenizer(checkpoint, capacity.max_model_len)
+    limit = _limit(config, checkpoint, settings.window, settings.limit)
+    tokenizer = Tokenizer(checkpoint, limit)
+    capacity = Capacity(limit, _vocab_size(config, checkpoint, tokenizer))
     roles = RoleTokenizer(config.name, tokenizer, settings)
     if config.upstream and settings.task == "late_interaction":
         raise SetupError(
@@ -117,12 +123,10 @@ def _load_pooler(
     )
 
 
-def _capacity(
-    config: ModelConfig, checkpoint: Checkpoint, window: int | None, default: int | None = None
-) -> Capacity:
-    limit, vocab_size = config.max_model_len or default or window, checkpoint.text_config.get("vocab_size")
-    if not isinstance(vocab_size, int):
-        raise SetupError(f"the config.json of {checkpoint.source} has no vocab_size")
+def _limit(config: ModelConfig, checkpoint: Checkpoint, window: int | None, default: int | None) -> int:
+    if config.upstream:  # which lowers this to its replicas' window, once they have answered
+        return config.max_model_len or default or MAX_WINDOW
+    limit = config.max_model_len or default or window
     if not isinstance(limit, int):
         raise SetupError(
             f"the config.json of {checkpoint.source} ({checkpoint.architecture}) states no window: "
@@ -133,7 +137,19 @@ def _capacity(
             f"{config.name}: max_model_len is {limit}, beyond the model's own window of {window} tokens: "
             "lower it"
         )
-    return Capacity(limit, vocab_size)
+    return limit
+
+
+def _vocab_size(config: ModelConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> int:
+    if not (checkpoint.vocab_size or config.upstream):
+        raise SetupError(f"the config.json of {checkpoint.source} has no vocab_size")
+    return checkpoint.vocab_size or tokenizer.size
+
+
+def check_started(model: ServedModel) -> None:
+    """An upstream's window is known only once its backend has started."""
+    if isinstance(model, ServedGenerator):
+        _check_prefixes(model.config, [prefix.encode() for prefix in model.prefixes], model.backend.capacity)
 
 
 def _check_prefixes(config: ModelConfig, prefixes: Sequence[SharedPrefix], capacity: Capacity) -> None:

@@ -1,23 +1,20 @@
 """A checkpoint's tokenizer, with no cache shared between tenants and no control tokens from users' text."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken
 
-from partywall.checkpoint.hub import Checkpoint
+from partywall.checkpoint.hub import AS_A_PROVIDER, Checkpoint
 from partywall.core.errors import ContextLengthExceeded, SetupError
 from partywall.core.tokens import FRAME, Tokens
 from partywall.core.truncation import Side
 from partywall.text.controls import Controls
+from partywall.text.tiktoken_file import is_tiktoken, read_tiktoken
 from partywall.text.vocabulary import Vocabulary
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-
-# Some checkpoints don't flag markup such as <tool_response> as special, though it frames a turn.
-_MARKUP = re.compile(r"<\S+>|\[\S+\]|\uff5c\S+\uff5c")
 
 # Tokenizing takes up to 700 bytes of memory for each token, so a text is limited even if it is to be cut.
 MAX_TEXT_TOKENS = 2**19  # or twice the window, if that is more
@@ -44,18 +41,15 @@ class Tokenizer:
 
         self._parsing = _load(checkpoint, self.settings, list(self.named_tokens.values()))
         added = dict(sorted(self._parsing.get_added_tokens_decoder().items()))
-        controls = {
-            n: token for n, token in added.items() if token.special or _MARKUP.fullmatch(token.content)
-        }
-        self.controls = Controls(token.content for token in controls.values())
-        self.control_ids = frozenset(controls)
         self.vocabulary = Vocabulary(self._parsing)
+        self.controls = Controls(self.vocabulary.controls.values())
+        self.control_ids = frozenset(self.vocabulary.controls)
         self.pad_id = self.named_id("pad_token")
 
         self._plain = _without_added_tokens(self._parsing)
         self._real_ids: dict[int, int] = {}  # the plain tokenizer numbers added tokens its own way
         for token_id, token in added.items():
-            if token_id in controls:
+            if token_id in self.control_ids:
                 alias = self.controls.aliases[token.content]
                 token = AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             self._plain.add_tokens([token])
@@ -65,6 +59,11 @@ class Tokenizer:
     @property
     def most_tokens(self) -> int:
         return max(MAX_TEXT_TOKENS, 2 * (self.window or 0))
+
+    @property
+    def size(self) -> int:
+        """One more than its highest id."""
+        return int(max(self._parsing.get_vocab().values())) + 1
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._parsing.token_to_id(token)
@@ -142,16 +141,25 @@ class Tokenizer:
         return Tokens(*(tuple(row[column] for row in rows) for column in range(len(rows[0]))))
 
 
-def _load(checkpoint: Checkpoint, settings: dict[str, Any], named: list[str]) -> tokenizers.Tokenizer:
+def _read(checkpoint: Checkpoint, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     path = checkpoint.folder / "tokenizer.json"
-    if not path.exists():
-        raise SetupError(
-            f"{checkpoint.source} has no tokenizer.json: save its tokenizer again with a current Transformers"
-        )
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise SetupError(f"can't read tokenizer.json of {checkpoint.source}: {error}") from None
+    if path.exists():
+        try:
+            return tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"can't read tokenizer.json of {checkpoint.source}: {error}") from None
+    if is_tiktoken(checkpoint, settings):
+        return read_tiktoken(checkpoint, settings)
+    if (checkpoint.folder / "tekken.json").exists():  # its chats are rendered by code, with no template
+        raise SetupError(f"{checkpoint.source} has tekken.json and no tokenizer.json: {AS_A_PROVIDER}")
+    raise SetupError(
+        f"{checkpoint.source} has no tokenizer.json: save its tokenizer again with a current Transformers, "
+        f"or {AS_A_PROVIDER}"
+    )
+
+
+def _load(checkpoint: Checkpoint, settings: dict[str, Any], named: list[str]) -> tokenizers.Tokenizer:
+    tokenizer = _read(checkpoint, settings)
     # Some files switch these on, and would cut input before our pipeline saw it.
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -4,20 +4,23 @@ import re
 
 import tokenizers
 
-# Some tokenizers flag these as special, but they are what divides a reply into reasoning, text and calls.
+# Some tokenizers flag these as special, but a grammar's trigger and a raw completion show them.
 MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]"})
+
+# Some checkpoints don't flag markup such as <tool_response> as special, though it frames a turn.
+_MARKUP = re.compile(r"<\S+>|\[\S+\]|\uff5c\S+\uff5c")
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def _byte_level_alphabet() -> dict[str, int]:
+def byte_level_alphabet() -> dict[str, int]:
     """Byte-level vocabularies spell a visible byte as itself, and the others as U+0100 and up."""
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in visible]
     return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(others)}
 
 
-_BYTE_LEVEL = str.maketrans(_byte_level_alphabet())
+_BYTE_LEVEL = str.maketrans(byte_level_alphabet())
 
 
 class Vocabulary:
@@ -26,6 +29,11 @@ class Vocabulary:
         self._added = tokenizer.get_added_tokens_decoder()
         self._hidden = {
             n for n, token in self._added.items() if token.special and token.content not in MARKERS
+        }
+        self.controls: dict[int, str] = {
+            n: token.content
+            for n, token in self._added.items()
+            if token.special or _MARKUP.fullmatch(token.content)
         }
         decoder = tokenizer.decoder
         self._byte_level = decoder is not None and decoder.decode(["a", "\u0120b"]) == "a b"

@@ -24,6 +24,7 @@ from partywall.upstream.verification import Verifier
 from partywall.upstream.vllm import Vllm
 
 KEEP_ALIVE = 3.0  # the engines close a connection that has been idle for 5 s
+MAX_VOCAB_PADDING = 4096
 
 
 def open_upstream(
@@ -32,6 +33,7 @@ def open_upstream(
     task: UpstreamTask,
     tokenizer: Tokenizer,
     capacity: Capacity,
+    is_vocab_size_stated: bool = True,
     eos_ids: frozenset[int],
     store: Store,
     alert: Callable[[str, str], None],
@@ -52,7 +54,8 @@ def open_upstream(
         for url in upstream.urls
     ]
     router = Router(replicas, upstream.spill_over)
-    driver = Driver(dialect, tokenizer, capacity.vocab_size, eos_ids)
+    padding = 0 if is_vocab_size_stated else MAX_VOCAB_PADDING
+    driver = Driver(dialect, tokenizer, capacity.vocab_size, eos_ids, padding)
     prober = Prober(driver, router, task)
     generates = task == "generate"
     fleet = Fleet(

@@ -70,6 +70,7 @@ class Upstream:
         windows = [replica.facts.window for replica in self.replicas if replica.serving and replica.facts]
         self._fleet.window = min(self.capacity.max_model_len, *windows)
         self.capacity = replace(self.capacity, max_model_len=self._fleet.window)
+        self._driver.tokenizer.window = self._fleet.window
 
     async def close(self) -> None:
         await asyncio.gather(*(supervisor.close() for supervisor in self._supervisors.values()))

@@ -20,13 +20,15 @@ from partywall.upstream.replica import Seat
 
 class Driver:
     def __init__(
-        self, dialect: Dialect, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]
+        self, dialect: Dialect, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int], padding: int
     ) -> None:
+        """The model's output layer may have `padding` ids past `vocab_size`, which spell nothing."""
         self.dialect = dialect
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.salter = Salter((), ())
         self._eos_ids = eos_ids
+        self._output_size = vocab_size + padding
 
     async def generate(
         self, seat: Seat, job: Generation, index: int, emit: Callable[[Delta], None]
@@ -34,7 +36,7 @@ class Driver:
         """Returns only a choice that ran to its end. A failure after its first delta is Final."""
         seed = None if job.sampling.seed is None else job.sampling.seed + index % job.n
         request = ChoiceRequest(job, job.prompts[index // job.n], seed, job.sampling.end_ids(self._eos_ids))
-        choice = ChoiceReader(index, request, self.tokenizer.vocabulary, self.vocab_size, emit)
+        choice = ChoiceReader(index, request, self.tokenizer.vocabulary, self._output_size, emit)
         salt, slot = self._salt(seat, job.scope), seat.slot
         placement = Placement(salt, slot.number, slot.begin(job.scope.digest)) if slot else Placement(salt)
         path, body = self.dialect.encode(request, seat.facts, placement)
