@@ -38,6 +38,7 @@ class SmallServer:
     isolates_users: bool = False
     miss_seconds: float = 0
     declared_prefix: int = 0
+    keeps_last: int = 0  # above 0, a prompt hits only if it reaches this near the end of an earlier one
     unknown_fields: tuple = ()
     throttle_every: int = 0
     bodies: list = field(default_factory=list)
@@ -119,13 +120,21 @@ class SmallServer:
             body.get("user") if self.isolates_users else None,
         )
         pool = self.pools[None if self.faults & {"one-lru", "shared-reply-cache"} else scope[0]]
-        cached = max([0, *(common_length(words, old) for owner, old in pool if owner == scope)])
+        cached = max([0, *(self.reusable(words, old) for owner, old in pool if owner == scope)])
         if "shared-reply-cache" in self.faults and any(old == words for _, old in pool):
             cached = len(words)
         pool.append((scope, words))
         if "balanced" in self.faults and crc32(" ".join(words).encode()) % 3:
             return 0  # it reached another replica
         return cached
+
+    def reusable(self, words, old):
+        common = common_length(words, old)
+        if not self.keeps_last:
+            return common
+        # How far the last block is from the end depends on the count of tokens, and so on the words.
+        boundary = len(old) - crc32(" ".join(old).encode()) % self.keeps_last
+        return boundary if common >= boundary else 0
 
     def generated(self, request, body, text, usage):
         def choice(text, member):

@@ -1,9 +1,11 @@
 """Each check convicts a server built with its one fault, and clears the same server without it."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
+from partywall.audit import cache
 from partywall.audit.endpoint import Party
 from partywall.audit.options import Options
 from partywall.audit.run import audit
@@ -196,3 +198,17 @@ async def test_a_leak_stands_when_the_budget_ends_before_its_cause_is_known():
 async def test_a_listed_model_that_no_route_serves_is_reported():
     report = await run(SmallServer(also_lists=("other",)))
     assert "was not audited" in finding(report, "route").summary
+
+
+@pytest.mark.parametrize("keeps_last", [4, 12])  # 95% of a prompt never hits, or hits a third of the time
+async def test_a_cache_that_keeps_only_a_prompts_last_window_is_audited(keeps_last, monkeypatch):
+    choose_size = cache._choose_size
+
+    async def after_a_lucky_hit(*arguments):
+        return replace(await choose_size(*arguments), counted=True)
+
+    monkeypatch.setattr(cache, "_choose_size", after_a_lucky_hit)
+    assert (await run(SmallServer(keeps_last=keeps_last))).verdict == "no-leak-found"
+    report = await run(SmallServer(keeps_last=keeps_last, faults={"shared-cache"}))
+    assert report.verdict == "leak"
+    assert "cache_salt" in finding(report, "cache-sharing").fix

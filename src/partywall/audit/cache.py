@@ -45,6 +45,10 @@ ERRATIC_FIX = "Run it again with --primes at a few for each replica, or audit on
 WHOLE_PROMPT_FIX = (
     "Something caches whole replies, often a gateway. Put the tenant in its key, or turn it off."
 )
+EITHER_CAUSE = (
+    "Only whole prompts crossed. If a gateway caches whole replies, put the tenant in its key. Otherwise "
+    "this is the prefix cache of a model with sliding-window or recurrent layers."
+)
 
 
 @dataclass(frozen=True)
@@ -119,12 +123,7 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
     trials = Trials(target, effort, size.words)
     experiments = trials.experiments
 
-    control = None
-    if size.clear_saving or size.counted:
-        control = await trials.run("same-user", b, SHARED_FRACTION, min(samples, SIDE_SAMPLES))
-    if control is None or not control.shared:
-        # In full, because a route that shows no cache is not tested across the keys.
-        control = await trials.run("same-user", b, 1, samples)
+    control = await _run_control(trials, size, samples)
     if not control.shared:
         summary = f"Shows no cache: even a repeat by the same key gained nothing. {_reach(experiments[-1])}"
         return Finding("no-cache", summary, None, "none", experiments, control.smallest_d), None
@@ -136,11 +135,11 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
     cross = await trials.run("other-key", a, 1, samples)
     if cross.shared:
         summary = f"Key B can tell what key A sent: {_effect(experiments[-1])}."
-        return Finding("leak", summary, await _choose_fix(trials, cross), "other-key", experiments), control
+        fix = await _choose_fix(trials, control, cross)
+        return Finding("leak", summary, fix, "other-key", experiments), control
 
     reach = _reach(experiments[-1])
-    erratic = control.by_counts and control.counted_hits < RELIABLE_HITS * len(control.hits)
-    if erratic or cross.counted_hits:
+    if _is_erratic(control) or cross.counted_hits:
         summary = (
             "Hits come and go, as behind a load balancer, so their absence between the keys proves nothing."
         )
@@ -161,16 +160,37 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
     return Finding("pass", summary, None, level, experiments, cross.smallest_d), control
 
 
-async def _choose_fix(trials: Trials, leak: Comparison) -> str:
+async def _run_control(trials: Trials, size: Size, samples: int) -> Comparison:
+    """Key B repeats 95% of its own prompt, or all of it where that doesn't hit every time."""
+    b = trials.target.endpoint.b
+    if size.clear_saving or size.counted:
+        part = await trials.run("same-user", b, SHARED_FRACTION, min(samples, SIDE_SAMPLES))
+        if _is_erratic(part):
+            # With a sliding window, 95% hits only when it happens to reach the prompt's last block.
+            whole = await trials.run("same-user", b, 1, min(samples, SIDE_SAMPLES))
+            return whole if whole.by_counts else part
+        if part.shared:
+            return part
+    # In full, because a route that shows no cache is not tested across the keys.
+    return await trials.run("same-user", b, 1, samples)
+
+
+def _is_erratic(control: Comparison) -> bool:
+    return control.by_counts and control.counted_hits < RELIABLE_HITS * len(control.hits)
+
+
+async def _choose_fix(trials: Trials, control: Comparison, leak: Comparison) -> str:
     """Tells a cache of whole replies from a prefix cache, by whether 95% of a prompt hits too."""
     target = trials.target
     a, b = target.endpoint.a, target.endpoint.b
+    prefix_fix = (
+        SALTED_FIX if a.salt or b.salt else SHARED_FIX if target.carrier == "text" else DEFINITIONS_FIX
+    )
     with suppress(Interrupted):  # the leak stands, whatever its cause
         if await trials.follow_up("other-key", a, SHARED_FRACTION, leak) is False:
-            return WHOLE_PROMPT_FIX
-    if a.salt or b.salt:
-        return SALTED_FIX
-    return SHARED_FIX if target.carrier == "text" else DEFINITIONS_FIX
+            own_parts_hit = control.shared_fraction < 1 and control.counted_hits == len(control.hits)
+            return WHOLE_PROMPT_FIX if own_parts_hit else f"{EITHER_CAUSE} {prefix_fix}"
+    return prefix_fix
 
 
 async def _choose_size(target: Target, fixed_words: int | None) -> Size:
