@@ -129,6 +129,9 @@ class StandIn(Driver):
         for sequence in list(self.running):
             self._compute(sequence)
 
+    def unlist_pinned_pages(self):
+        self.pool.evict_blocks({block.block_id for block in self.pool.blocks if block.ref_cnt})
+
     def _start(self, sequence):
         job = sequence.job
         sequence.claim = sequence.claim or self.ledger.claim(
@@ -144,6 +147,8 @@ class StandIn(Driver):
             sequence.blocks.append(block)
         self.pool.touch(sequence.blocks)
         job.cached = len(sequence.blocks) * PAGE
+        if len(sequence.blocks) < len(sequence.claim.shared) and not sequence.claim.warms:
+            self.ledger.move_barrier(sequence.claim, len(sequence.blocks))
 
     def _compute(self, sequence):
         while len(sequence.blocks) < pages_for(len(sequence.ids), PAGE):

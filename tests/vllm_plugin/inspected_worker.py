@@ -1,4 +1,4 @@
-"""A vLLM worker that records how much of a one-token request's page is filled, before and after its step."""
+"""Workers for the tests of zeroing."""
 
 import json
 import os
@@ -7,7 +7,17 @@ from pathlib import Path
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
+class ForgetfulWorker(CPUWorker):
+    """Ignores the blocks that it is told to zero, as a worker from outside vLLM's tree may."""
+
+    def execute_model(self, plan):
+        plan.new_block_ids_to_zero = None
+        return super().execute_model(plan)
+
+
 class InspectedWorker(CPUWorker):
+    """Records how much of a one-token request's page is filled, before and after its step."""
+
     def execute_model(self, plan):
         pages = [new.block_ids[0][0] for new in plan.scheduled_new_reqs if len(new.prompt_token_ids) == 1]
         before = [self._filled(page) for page in pages]

@@ -3,99 +3,162 @@
 import os
 import sys
 import tempfile
-from collections import deque
+from contextlib import nullcontext
 from functools import partial
-from itertools import count
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
+import vllm
 from vllm.engine.arg_utils import EngineArgs
-from vllm.sampling_params import SamplingParams
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
-from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from partywall.vllm_plugin import scheduler as plugin
+from partywall.vllm_plugin.dryrun import DryRun
 from partywall.vllm_plugin.settings import FOLDER_VARIABLE, Handover
 from partywall.vllm_plugin.support import WORKER_EXTENSION
-from tests.vllm_plugin.engine import OUTPUT_TOKEN, PAGE, WINDOW, Driver
-from tests.vllm_plugin.scenarios import SCENARIOS
+from tests.vllm_plugin.engine import PAGE, WINDOW, Driver
+from tests.vllm_plugin.scenarios import FULL_LAYOUTS, REDUCED_LAYOUTS, REDUCED_SCENARIOS, SCENARIOS
+
+HEADS = {"num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+STATE = {"shapes": ((1,),), "dtypes": (torch.float32,)}
+
+
+def group_of_specs(kind, name, size):
+    """Up to vLLM 0.34."""
+    spec = {
+        "full": partial(specs.FullAttentionSpec, **HEADS),
+        "mla": partial(specs.MLAAttentionSpec, **HEADS),
+        "window": partial(specs.SlidingWindowSpec, **HEADS, sliding_window=2 * PAGE),
+        "state": partial(specs.MambaSpec, **STATE, **state_mode(specs.MambaSpec.__dataclass_fields__)),
+    }[kind]
+    return specs.KVCacheGroupSpec([name], spec(block_size=size))
+
+
+def state_mode(fields):
+    return {"mamba_cache_mode": "align"} if "mamba_cache_mode" in fields else {"enable_prefix_caching": True}
+
+
+def group_of_managers(kind, name, size):
+    spec, manager = {
+        "full": (partial(specs.AttentionSpec, **HEADS), managers.FullAttentionManager.config()),
+        "mla": (partial(specs.MLAAttentionSpec, **HEADS), managers.FullAttentionManager.config()),
+        "window": (
+            partial(specs.AttentionSpec, **HEADS),
+            managers.SlidingWindowManager.config(sliding_window=2 * PAGE),
+        ),
+        "state": (
+            partial(specs.MambaSpec, **STATE),
+            managers.MambaManager.config(enable_prefix_caching=True),
+        ),
+    }[kind]
+    return specs.KVCacheGroup({name: spec(block_size=size)}, manager, size)
+
+
+def build_scheduler(config, layout, settings, blocks):
+    kinds, key_size = layout
+    Handover.from_environment().write(settings)
+    config.cache_config.num_gpu_blocks = blocks + 1  # vLLM keeps one for padding
+    if hasattr(config.cache_config, "mamba_cache_mode"):
+        config.cache_config.mamba_cache_mode = "align" if "state" in kinds else "none"
+    group = group_of_managers if hasattr(specs, "KVCacheGroup") else group_of_specs
+    groups = [group(kind, f"layer {n}", PAGE) for n, kind in enumerate(kinds)]
+    retention = config.cache_config.prefix_cache_retention_interval
+    cache = specs.KVCacheConfig(blocks + 1, [], groups, prefix_cache_retention_interval=retention)
+    return plugin.TenantScheduler(config, cache, StructuredOutputManager(config), PAGE, key_size)
 
 
 class RealEngine(Driver):
-    def __init__(self, config, steps_in_flight, settings, pages):
+    def __init__(self, config, layout, steps_in_flight, settings, pages):
         plugin.time = SimpleNamespace(monotonic=lambda: self.now)
-        self.handover = Handover.from_environment()
-        self.handover.write(settings)
-        config.cache_config.num_gpu_blocks = pages + 1  # vLLM keeps one for padding
-        spec = FullAttentionSpec(block_size=PAGE, num_kv_heads=1, head_size=1, dtype=torch.float32)
-        cache = KVCacheConfig(pages + 1, [], [KVCacheGroupSpec(["layer"], spec)])
-        self.scheduler = plugin.TenantScheduler(config, cache, StructuredOutputManager(config), PAGE)
+        self.scheduler = build_scheduler(config, layout, settings, pages)
         self.ledger = self.scheduler.ledger
-        self.steps_in_flight = steps_in_flight
-        self.in_flight = deque()
-        self.jobs = {}
-        self.numbers = count()
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        self.dry_run = DryRun(self.scheduler, steps_in_flight)
+        self.outcomes = {}
+        self._watch_listings()
 
     @property
     def free_pages(self):
-        return self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        return self.pool.get_num_free_blocks()
 
     def configure(self, settings):
-        self.handover.write(settings)
+        Handover.from_environment().write(settings)
 
     def submit(self, job):
-        sampling = SamplingParams(max_tokens=job.max_tokens, skip_reading_prefix_cache=not job.reads_cache)
-        name = str(next(self.numbers))
-        self.jobs[name] = job
-        self.scheduler.add_request(Request(name, list(job.ids), sampling, None, cache_salt=job.salt))
+        sampling = {"max_tokens": job.max_tokens, "skip_reading_prefix_cache": not job.reads_cache}
+        self.outcomes[job] = self.dry_run.submit(job.salt, job.ids, **sampling)
         return job
 
     def abort(self, job):
-        names = [name for name, other in self.jobs.items() if other is job]
-        self.scheduler.finish_requests(names, RequestStatus.FINISHED_ABORTED)
+        if outcome := self.outcomes.pop(job, None):
+            self.scheduler.finish_requests([outcome.name], RequestStatus.FINISHED_ABORTED)
         job.done = True
 
     def step(self):
-        self.in_flight.append(self._schedule())
-        if len(self.in_flight) == self.steps_in_flight:
-            for outputs in self.scheduler.update_from_output(*self.in_flight.popleft()).values():
-                for output in outputs.outputs:
-                    if output.finished and output.request_id in self.jobs:
-                        self.jobs.pop(output.request_id).done = True
+        self.dry_run.step()
+        if self.scheduler.status()["mode"] == "full":
+            assert (self.dry_run.preempted, self.dry_run.unzeroed, self.dry_run.wrongly_zeroed) == (0, 0, 0)
+        for job, outcome in list(self.outcomes.items()):
+            job.cached, job.done = outcome.cached, outcome.done
+            if job.done:
+                del self.outcomes[job]
 
-    def _schedule(self):
-        plan = self.scheduler.schedule()
-        assert not plan.preempted_req_ids
-        handed_out = [n for ids in plan.scheduled_cached_reqs.new_block_ids if ids for n in ids[0]]
-        for new in plan.scheduled_new_reqs:
-            handed_out += new.block_ids[0][new.num_computed_tokens // PAGE :]
-            if new.req_id in self.jobs:
-                self.jobs[new.req_id].cached = new.num_computed_tokens
-        assert sorted(handed_out) == sorted(plan.new_block_ids_to_zero or [])
-        names = list(plan.num_scheduled_tokens)
-        sampled = [[] if self.scheduler.requests[name].is_prefill_chunk else [OUTPUT_TOKEN] for name in names]
-        return plan, ModelRunnerOutput(names, {name: n for n, name in enumerate(names)}, sampled)
+    def unlist_pinned_pages(self):
+        self.pool.evict_blocks({block.block_id for block in self.pool.blocks if block.ref_cnt})
+
+    def _watch_listings(self):
+        """In every scenario, no request but a warm-up may list a block under a shared key."""
+        index, listed = self.pool.cached_block_hash_to_block, []
+        insert = index.insert
+        index.insert = lambda key, block: (listed.append(key[:32]), insert(key, block))
+
+        def watched(method):
+            def call(request, *args, **kwargs):
+                listed.clear()
+                result = method(request, *args, **kwargs)
+                if not request.request_id.startswith("partywall-warm-"):
+                    assert not any(key in self.ledger._shared for key in listed)
+                return result
+
+            return call
+
+        manager = self.scheduler.kv_cache_manager
+        manager.allocate_slots = watched(manager.allocate_slots)
+        manager.cache_blocks = watched(manager.cache_blocks)
 
 
-def main(model):
-    config = EngineArgs(
+def engine_config(model):
+    arguments = EngineArgs(
         model=model,
         max_model_len=WINDOW,
         max_num_batched_tokens=10 * PAGE,  # so that long prompts run in chunks
         max_num_seqs=32,
+        block_size=PAGE,
         enforce_eager=True,
         skip_tokenizer_init=True,
         worker_extension_cls=WORKER_EXTENSION,
-    ).create_engine_config()
-    register_all_kvcache_specs(config)
-    for steps_in_flight in (1, 2):  # on a GPU, vLLM plans a step while the last one runs
-        config.scheduler_config.async_scheduling = steps_in_flight > 1
-        for scenario in SCENARIOS:
-            scenario(partial(RealEngine, config, steps_in_flight))
-            print("passed", steps_in_flight, scenario.__name__)
+    )
+    # Since 0.34 a CPU config insists on a Triton that has a CPU backend. A scheduler runs no kernel.
+    with patch("vllm.triton_utils.HAS_TRITON", True) if vllm.__version_tuple__ >= (0, 34) else nullcontext():
+        config = arguments.create_engine_config()
+    if hasattr(managers, "register_all_kvcache_specs"):
+        managers.register_all_kvcache_specs(config)
+    return config
+
+
+def main(model):
+    config = engine_config(model)
+    for layouts, scenarios in ((FULL_LAYOUTS, SCENARIOS), (REDUCED_LAYOUTS, REDUCED_SCENARIOS)):
+        for name, layout in layouts.items():
+            for steps_in_flight in (1, 2):  # on a GPU, vLLM plans a step while the last one runs
+                config.scheduler_config.async_scheduling = steps_in_flight > 1
+                for scenario in scenarios:
+                    print("running", name, steps_in_flight, scenario.__name__)
+                    scenario(partial(RealEngine, config, layout, steps_in_flight))
 
 
 if __name__ == "__main__":

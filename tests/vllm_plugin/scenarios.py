@@ -9,11 +9,26 @@ from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.vllm_plugin.settings import Settings
 from tests.vllm_plugin.engine import OUTPUT_TOKEN, PAGE, WINDOW, Job
 
+# A layout of vLLM's cache: the kinds of its groups, and the tokens that a key covers.
+FULL_LAYOUTS = {"full": (["full"], PAGE), "mla": (["mla"], PAGE), "all-sliding": (["window"], PAGE)}
+REDUCED_LAYOUTS = {
+    "hybrid": (["state", "state", "full"], PAGE),
+    "hybrid-with-fine-keys": (["state", "full"], PAGE // 4),
+    "sliding-groups": (["window", "full"], PAGE),
+}
+
 SCENARIOS = []
+REDUCED_SCENARIOS = []
 
 
 def scenario(function):
     SCENARIOS.append(function)
+    return function
+
+
+def reduced(function):
+    """It holds in the reduced mode, where `pages` counts the blocks of all groups."""
+    REDUCED_SCENARIOS.append(function)
     return function
 
 
@@ -41,31 +56,36 @@ def flood(engine, name, count=40, tenants=TENANTS):
     engine.finish(*[engine.submit(Job(each, text(each, 14), 8)) for each in salts])
 
 
+@reduced
 @scenario
 def the_first_request_of_all_hits_the_shared_prefix(start):
     assert start(SETTINGS, POOL).run(salt("globex"), COMMON + text(1, 2)) == 4 * PAGE
 
 
+@reduced
 @scenario
 def a_partial_match_shares_its_whole_pages(start):
     assert start(SETTINGS, POOL).run(salt("globex"), COMMON[: 2 * PAGE + 3] + text(1, 2)) == 2 * PAGE
 
 
+@reduced
 @scenario
 def only_its_audience_reads_a_prefix(start):
     engine, prompt = start(SETTINGS, POOL), ACME_ONLY + text(1, 1)
     assert [engine.run(each, prompt) for each in (salt("acme"), salt("globex"), None)] == [96, 64, 64]
 
 
+@reduced
 @scenario
 def a_private_tail_hits_only_in_its_own_scope(start):
-    engine, prompt = start(SETTINGS, POOL), COMMON + text(1, 3)
+    engine, prompt = start(SETTINGS, POOL), COMMON + text(1, 3, -4)
     engine.run(salt("acme"), prompt)
     assert engine.run(salt("globex"), prompt) == 4 * PAGE
     assert engine.run(salt("acme", cache_salt="other"), prompt) == 4 * PAGE
     assert engine.run(salt("acme"), prompt) == 7 * PAGE
 
 
+@reduced
 @scenario
 def a_tail_does_not_cross_while_its_request_runs(start):
     engine, prompt = start(SETTINGS, POOL), COMMON + text(1, 3)
@@ -134,17 +154,18 @@ def a_new_tenant_shrinks_the_share_of_an_idle_one_and_takes_nothing_else(start):
     engine.run(salt("acme", TENANTS[:2]), prompt)
     flood(engine, "globex", tenants=TENANTS[:2])
     flood(engine, "initech")
-    assert engine.ledger.status()["retained"] == (8 + 16 + 16) * PAGE
+    assert engine.ledger.sizes()["retained"] == (8 + 16 + 16) * PAGE
     assert engine.run(salt("acme"), prompt) == 8 * PAGE
 
 
+@reduced
 @scenario
 def requests_that_recompute_shared_text_leave_the_pinned_pages_alone(start):
     engine = start(SETTINGS, POOL)
     assert engine.run(salt("globex"), COMMON[: 4 * PAGE]) == 3 * PAGE
     assert engine.run(salt("globex"), COMMON + text(1, 1), reads_cache=False) == 0
     assert engine.run(salt("initech"), COMMON) == 4 * PAGE
-    assert engine.ledger.status()["pinned"] == 6 * PAGE
+    assert engine.ledger.sizes()["pinned"] == 6 * PAGE
 
 
 @scenario
@@ -199,6 +220,7 @@ def a_dropped_prefix_takes_room_until_its_last_reader_ends(start):
     assert reader.done
 
 
+@reduced
 @scenario
 def new_prefixes_are_warm_for_the_next_request(start):
     engine, tomorrow = start(SETTINGS, POOL), COMMON[:PAGE] + text("tomorrow", 4)
@@ -209,7 +231,7 @@ def new_prefixes_are_warm_for_the_next_request(start):
     assert engine.run(salt("initech"), COMMON) == PAGE
     assert engine.run(salt("globex"), text("undated", 2, 1)) == 2 * PAGE
     engine.finish(running)
-    assert engine.ledger.status()["pinned"] == 5 * PAGE
+    assert engine.ledger.sizes()["pinned"] == 5 * PAGE
 
 
 def random_job(chance, name):
@@ -257,6 +279,64 @@ def no_mix_of_traffic_and_new_prefixes_overfills_the_pool_or_loses_a_page(start)
                 engine.configure(chance.choice(choices))
         engine.finish(*jobs)
         engine.run(None, [1])
-        status = engine.ledger.status()
-        assert status["in_use"] == 0
-        assert engine.free_pages * PAGE + status["pinned"] + status["retained"] == pool * PAGE
+        sizes = engine.ledger.sizes()
+        assert sizes["in_use"] == 0
+        assert engine.free_pages * PAGE + sizes["pinned"] + sizes["retained"] == pool * PAGE
+
+
+@reduced
+def a_flood_evicts_private_blocks_but_no_prefix(start):
+    engine, prompt = start(SETTINGS, POOL), ACME_ONLY + text(1, 3)
+    engine.run(salt("acme"), prompt)
+    flood(engine, "globex")
+    assert engine.run(salt("acme"), prompt) == 6 * PAGE
+    assert [engine.run(None, ACME_ONLY[: n * PAGE + 1]) for n in range(1, 7)] == [16, 32, 48, 64, 64, 64]
+    assert engine.scheduler.status()["promises"] == ["P6"]
+
+
+@reduced
+def what_others_sent_never_changes_the_hit_of_a_new_scope(start):
+    for seed in range(4):
+        engine, chance, jobs = start(SETTINGS, 60), random.Random(seed), []
+        for number in range(30):
+            disturb(engine, chance, jobs, ["acme", "initech", None])
+            prompt = chance.choice(jobs).ids if jobs else COMMON
+            shared = 4 * PAGE if prompt[: len(COMMON)] == COMMON else 0
+            assert engine.run(salt("globex", cache_salt=str(number)), prompt) == shared
+
+
+@reduced
+def preemption_and_new_prefixes_lose_no_block(start):
+    choices, preempted = [SETTINGS, Settings(), Settings((SharedPrefix(tuple(text("other", 5))),))], 0
+    for seed in range(6):
+        engine, chance, jobs = start(SETTINGS, 46), random.Random(seed), []
+        for _ in range(40):
+            disturb(engine, chance, jobs, ["acme", "globex", "initech", None])
+            if chance.random() < 0.2:
+                engine.configure(chance.choice(choices))
+        engine.finish(*jobs)
+        engine.configure(Settings())
+        engine.run(None, [1])
+        assert engine.free_pages == 46
+        preempted += engine.dry_run.preempted
+    assert preempted
+
+
+@reduced
+def a_state_that_vllm_does_not_keep_withdraws_p6_and_is_served_privately(start):
+    engine, prompt = start(SETTINGS, POOL), COMMON + text(1, 1, -4)
+    first_group = engine.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
+    first_group.cache_blocks = lambda *args, **kwargs: None
+    assert engine.run(salt("acme"), prompt) == 0
+    assert engine.scheduler.status()["promises"] == []
+    del first_group.cache_blocks
+    assert [engine.run(salt(name), prompt) for name in ("globex", "globex", "initech")] == [0, 5 * PAGE, 0]
+
+
+@reduced
+@scenario
+def a_request_that_misses_a_shared_page_computes_it_privately(start):
+    engine = start(SETTINGS, POOL)
+    engine.run(None, [1])
+    engine.unlist_pinned_pages()
+    assert [engine.run(salt(name), COMMON[:-4]) for name in ("acme", "globex")] == [0, 0]

@@ -79,6 +79,15 @@ def test_the_operators_flags_replace_the_defaults(launch):
     assert json.loads(output)[0][2:6] == [*args[3:], "--enable-prompt-tokens-details"]
 
 
+@pytest.mark.parametrize("given", [[], ["--no-disable-hybrid-kv-cache-manager"]])
+def test_a_model_with_a_window_gets_one_cache_group_unless_the_operator_objects(launch, tmp_path, given):
+    (tmp_path / "model/config.json").write_text('{"text_config": {"sliding_window": 8}}')
+    arguments = json.loads(launch(REPORT, "--", *given).communicate()[0])[0]
+    assert [flag for flag in arguments if "hybrid" in flag and flag.startswith("--")] == (
+        given or ["--disable-hybrid-kv-cache-manager"]
+    )
+
+
 def test_a_prefix_is_handed_over_again_when_its_date_changes(launch):
     script = """
 first = handover.read_if_new()
@@ -110,7 +119,9 @@ while True:
     ("args", "setup", "message"),
     [
         ([], {}, "refused by the scheduler"),
-        ([], {"version": "0.40.0"}, "not tested with vLLM 0.40.0"),
+        ([], {"version": "0.31.0"}, "needs vLLM 0.32.0 or newer"),
+        ([], {"version": "0.99.0"}, "refused by the scheduler"),
+        (["--check"], {}, "refused by the scheduler"),
         ([], {"models": [CHAT, CHAT | {"name": "second"}]}, "give --model one of"),
         ([], {"models": [CHAT | {"shared_prefixes": [{"tokens": [13]}]}]}, "outside this model's 0 to 12"),
         (["--", "--scheduler_cls=x"], {}, "sets --scheduler-cls itself"),

@@ -1,19 +1,21 @@
 """The deployment files agree with the code. Nothing here builds or runs an image."""
 
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import yaml
 
 from partywall.config.loading import load_config
-from partywall.vllm_plugin.support import TESTED_VERSION
+from partywall.vllm_plugin.support import TESTED_VERSIONS
 
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
 
 
-def test_the_image_has_the_vllm_that_the_plugin_accepts():
-    assert f"FROM vllm/vllm-openai:v{TESTED_VERSION} " in (ROOT / "Dockerfile").read_text()
+def test_the_image_has_a_vllm_that_the_plugin_was_tested_with():
+    (version,) = re.findall(r"FROM vllm/vllm-openai:v(\S+) ", (ROOT / "Dockerfile").read_text())
+    assert version in TESTED_VERSIONS
 
 
 def test_the_gateway_finds_its_settings_and_its_replicas(monkeypatch):

@@ -41,6 +41,6 @@ def test_verification_and_tenants_each_keep_room_to_hit(cache_tokens):
     assert [engine.run(each, prompt) for each in (probe, acme, acme)] == [15 * PAGE, 0, 15 * PAGE]
 
 
-@pytest.mark.parametrize(("eviction", "promises"), [("reserved", "P2 P4 P6"), ("pooled", "P4 P6")])
-def test_the_status_lists_only_the_promises_that_hold(eviction, promises):
-    assert StandIn(Settings(PREFIXES, eviction), POOL).ledger.status()["promises"] == promises.split()
+@pytest.mark.parametrize(("eviction", "promises"), [("reserved", "P2 P6"), ("pooled", "P6")])
+def test_the_ledger_claims_only_the_promises_that_hold(eviction, promises):
+    assert StandIn(Settings(PREFIXES, eviction), POOL).ledger.promises == set(promises.split())

@@ -1,30 +1,23 @@
-"""The plug-in in a real vLLM on the CPU. PARTYWALL_TEST_VLLM is the bin folder of its environment."""
+"""The plug-in in a real vLLM on the CPU, with a real model."""
 
 import json
-import os
-import socket
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
-import httpx
 import pytest
-import yaml
 
 from partywall.checkpoint.hub import find_checkpoint
 from partywall.core.prefixes import SharedPrefix
 from tests.vllm_plugin import scenarios
-from tests.vllm_plugin.scenarios import SCENARIOS
+from tests.vllm_plugin.replica import Replica, cached, command, environment
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = 128
 POOL = 24  # pages: 3 pinned, 10 for work, and 3 for each of 3 tenants
-ROOT = Path(__file__).parents[2]
-ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+FLAGS = ("--dtype", "float32", "--block-size", str(PAGE))
+WORKERS = "tests.vllm_plugin.inspected_worker"
 
 
 def text(seed, pages, extra=0):
@@ -39,28 +32,10 @@ def salt(name, **narrowing):
     return scenarios.salt(name, prefixes=[SharedPrefix((), frozenset({"acme"}))], **narrowing)
 
 
-def program(name):
-    return Path(os.environ["PARTYWALL_TEST_VLLM"]) / name
-
-
-def environment(**more):
-    return {**os.environ, **ON_LOOPBACK, "PYTHONPATH": str(ROOT), **more}
-
-
-def command(folder, *args):
+def model():
     prefixes = [{"tokens": COMMON}, {"tokens": ACME_ONLY, "audience": ["acme"]}]
-    model = {"name": "chat", "source": str(find_checkpoint(MODEL).folder), "max_model_len": 6 * PAGE}
-    (folder / "partywall.yaml").write_text(
-        yaml.safe_dump({"models": [model | {"shared_prefixes": prefixes}]})
-    )
-    small = ["--kv-cache-memory-bytes", str(2**28), "--num-gpu-blocks-override", str(POOL + 1)]
-    quick = ["--enforce-eager", "--dtype", "float32", "--block-size", str(PAGE)]
-    return [program("partywall"), "vllm", "--config", folder / "partywall.yaml", "--", *small, *quick, *args]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    source = str(find_checkpoint(MODEL).folder)
+    return {"name": "chat", "source": source, "max_model_len": 6 * PAGE, "shared_prefixes": prefixes}
 
 
 @pytest.fixture(scope="module")
@@ -70,43 +45,18 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def complete(folder):
-    port = free_port()
-    worker = "tests.vllm_plugin.inspected_worker.InspectedWorker"
-    with (
-        subprocess.Popen(
-            command(folder, "--port", str(port), "--worker-cls", worker),
-            env=environment(PAGE_REPORT=str(folder / "page.json")),
-        ) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
-    ):
-
-        def complete(salt, prompt, **fields):
-            body = {"prompt": prompt, "cache_salt": salt, "max_tokens": 1, "temperature": 0, **fields}
-            return client.post("/v1/completions", json=body).raise_for_status().json()
-
-        try:
-            while not is_healthy(client):
-                assert server.poll() is None, "vLLM did not start"
-                time.sleep(0.5)
-            yield complete
-        finally:
-            server.terminate()
+    flags = [*FLAGS, "--worker-cls", f"{WORKERS}.InspectedWorker"]
+    with Replica(folder, model(), *flags, blocks=POOL, PAGE_REPORT=str(folder / "page.json")) as replica:
+        yield replica.complete
 
 
-def is_healthy(client):
-    with suppress(httpx.TransportError):
-        return client.get("/health").is_success
-    return False
-
-
-def cached(reply):
-    return (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-
-
-def test_the_scenarios_hold_on_vllms_own_scheduler():
-    script = [program("python"), "-m", "tests.vllm_plugin.real_engine", find_checkpoint(MODEL).folder]
-    output = subprocess.run(script, env=environment(), stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert sum(line.startswith("passed") for line in output.splitlines()) == 2 * len(SCENARIOS)
+def test_a_worker_that_skips_the_zeroing_costs_p4_and_nothing_else(tmp_path):
+    flags = [*FLAGS, "--worker-cls", f"{WORKERS}.ForgetfulWorker"]
+    with Replica(tmp_path, model(), *flags, blocks=POOL) as replica:
+        status = replica.status()
+        assert status["promises"] == ["P2", "P6"]
+        assert status["zeroing"] == "worker 0: a reused page kept its contents in 30 of 30 layers"
+        assert cached(replica.complete(salt("globex"), [*COMMON, 1])) == 2 * PAGE
 
 
 def test_a_kv_connector_is_refused_in_the_last_line(tmp_path):
@@ -115,7 +65,9 @@ def test_a_kv_connector_is_refused_in_the_last_line(tmp_path):
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
     }
-    arguments = command(tmp_path, "--port", str(free_port()), "--kv-transfer-config", json.dumps(connector))
+    arguments = command(
+        tmp_path, model(), "--port", "0", "--kv-transfer-config", json.dumps(connector), blocks=POOL
+    )
     result = subprocess.run(arguments, env=environment(), capture_output=True, text=True)
     assert result.stderr.splitlines()[-1].startswith("error: the plug-in does not support a KV connector")
     assert result.returncode == 2

@@ -6,17 +6,20 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 from partywall.core.errors import InvalidRequest, SetupError
+from partywall.vllm_plugin.flags import flags_for
 from partywall.vllm_plugin.settings import FOLDER_VARIABLE, Handover, Settings
-from partywall.vllm_plugin.support import SCHEDULER, TESTED_VERSION, WORKER_EXTENSION, check_version
+from partywall.vllm_plugin.support import INSTALL_ADVICE, SCHEDULER, WORKER_EXTENSION, check_version
 
 if TYPE_CHECKING:
+    from partywall.checkpoint.hub import Checkpoint
     from partywall.config.models import ModelConfig
 
 REFRESH_SECONDS = 2.0  # how long after midnight a prefix may still hold yesterday's date
@@ -34,16 +37,29 @@ def command(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Which of its models to serve, if several use vLLM.")
     ] = None,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Try each promise on a private replica, print the results and stop."),
+    ] = False,
 ) -> None:
-    """Start vLLM with shared prefixes, an allowance for each tenant, and zeroed pages."""
+    """Start vLLM with shared prefixes, an allowance for each tenant, and zeroed pages.
+
+    With --check, exits with 0 if every promise that the replica offers holds, and with 1 if one fails.
+    """
+    from partywall.checkpoint.hub import find_checkpoint
     from partywall.config.loading import load_config
 
     chosen = _choose(load_config(config).models, model, config)
-    arguments = _vllm_arguments(chosen, args or [])
+    _check_arguments(args or [])
     _check_installed()
-    current_settings = _settings_source(chosen)
+    checkpoint = find_checkpoint(chosen.source, chosen.revision, weights=False)
+    arguments = _vllm_arguments(chosen, checkpoint, args or [])
+    current_settings = _settings_source(chosen, checkpoint)
     with tempfile.TemporaryDirectory(prefix="partywall-vllm-") as folder:
-        status = _supervise(arguments, Path(folder), current_settings)
+        if check:
+            status = _check(arguments, Path(folder), current_settings())
+        else:
+            status = _supervise(arguments, Path(folder), current_settings)
     raise typer.Exit(status)
 
 
@@ -61,14 +77,21 @@ def _choose(models: "Sequence[ModelConfig]", name: str | None, file: Path) -> "M
     return found[0]
 
 
-def _vllm_arguments(model: "ModelConfig", args: Sequence[str]) -> list[str]:
+def _flag_names(args: Sequence[str]) -> set[str]:
+    return {arg.partition("=")[0].replace("_", "-").replace("--no-", "--") for arg in args}
+
+
+def _check_arguments(args: Sequence[str]) -> None:
     if args and not args[0].startswith("-"):
         raise SetupError(
             f"the model comes from the config file: drop {args[0]!r}, and give only flags after --"
         )
-    given = {arg.partition("=")[0].replace("_", "-") for arg in args}
-    if taken := sorted(given & _PLUGIN_FLAGS.keys()):
+    if taken := sorted(_flag_names(args) & _PLUGIN_FLAGS.keys()):
         raise SetupError(f"the plug-in sets {taken[0]} itself: drop it")
+
+
+def _vllm_arguments(model: "ModelConfig", checkpoint: "Checkpoint", args: Sequence[str]) -> list[str]:
+    given = _flag_names(args)
     defaults = {
         # vLLM would listen on every interface, and whoever reaches it can claim to be any tenant.
         "--host": ["127.0.0.1"],
@@ -85,6 +108,7 @@ def _vllm_arguments(model: "ModelConfig", args: Sequence[str]) -> list[str]:
             if values and flag not in given
             for part in (flag, *values)
         ),
+        *(flag for flag in flags_for(checkpoint.text_config) if flag not in given),
         *args,
         "--enable-prompt-tokens-details",
         *(part for flag in _PLUGIN_FLAGS.items() for part in flag),
@@ -95,18 +119,16 @@ def _check_installed() -> None:
     try:
         check_version(importlib.metadata.version("vllm"))
     except importlib.metadata.PackageNotFoundError:
-        raise SetupError(f"vLLM is not installed beside partywall: install vllm=={TESTED_VERSION}") from None
+        raise SetupError(f"vLLM is not installed beside partywall: {INSTALL_ADVICE}") from None
 
 
-def _settings_source(model: "ModelConfig") -> Callable[[], Settings]:
+def _settings_source(model: "ModelConfig", checkpoint: "Checkpoint") -> Callable[[], Settings]:
     """The function gives other prefixes when a template's date has changed."""
-    from partywall.checkpoint.hub import find_checkpoint
     from partywall.core.admission import check_ids
     from partywall.text.prefixes import DeclaredPrefix
     from partywall.text.template import ChatTemplate
     from partywall.text.tokenizer import Tokenizer
 
-    checkpoint = find_checkpoint(model.source, model.revision, weights=False)
     tokenizer = Tokenizer(checkpoint)
     template = ChatTemplate.load(checkpoint, tokenizer)
     declared = [DeclaredPrefix(prefix, tokenizer, template) for prefix in model.shared_prefixes]
@@ -126,21 +148,45 @@ def _settings_source(model: "ModelConfig") -> Callable[[], Settings]:
 def _supervise(arguments: Sequence[str], folder: Path, current_settings: Callable[[], Settings]) -> int:
     handover = Handover(folder)
     handover.write(settings := current_settings())
+    with _running_vllm(arguments, folder) as vllm:
+        while _still_runs(vllm):
+            if (latest := current_settings()) != settings:
+                handover.write(settings := latest)
+    return vllm.returncode if vllm.returncode >= 0 else 128 - vllm.returncode
+
+
+def _check(arguments: Sequence[str], folder: Path, settings: Settings) -> int:
+    from partywall.vllm_plugin.check import PrivateReplica, check_promises
+
+    handover, replica = Handover(folder), PrivateReplica()
+    handover.write(settings)
+    with _running_vllm([*arguments, *replica.flags], folder, stdout=sys.stderr) as vllm:
+        while not replica.is_up():
+            if not _still_runs(vllm):
+                raise handover.refusal() or SetupError("vLLM stopped before the check: see its log above")
+        results = check_promises(replica, settings, handover.write)
+    for result in results:
+        print(f"{result.promise} {result.verdict}: {result.evidence}")
+    return int(any(result.verdict == "FAILS" for result in results))
+
+
+@contextmanager
+def _running_vllm(
+    arguments: Sequence[str], folder: Path, stdout: TextIO | None = None
+) -> "Iterator[subprocess.Popen[bytes]]":
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments],
         env={**os.environ, FOLDER_VARIABLE: str(folder)},
+        stdout=stdout,
     ) as vllm:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: vllm.send_signal(number))
         try:
-            while _still_runs(vllm):
-                if (latest := current_settings()) != settings:
-                    handover.write(settings := latest)
+            yield vllm
         finally:
             vllm.terminate()
-    if refusal := handover.refusal():
+    if refusal := Handover(folder).refusal():
         raise refusal
-    return vllm.returncode if vllm.returncode >= 0 else 128 - vllm.returncode
 
 
 def _still_runs(process: "subprocess.Popen[bytes]") -> bool:

@@ -1,5 +1,6 @@
 """Finds partywall's plug-in in a vLLM replica, and confirms what it promises."""
 
+import logging
 from collections.abc import Sequence
 
 from partywall.core.prefixes import SharedPrefix
@@ -11,6 +12,9 @@ from partywall.upstream.replica import PluginStatus, Replica
 
 SALT_FORM = "pw1"
 PLUGIN_PROMISES = frozenset({"P2", "P4", "P6"})
+READ_BACK = "read back"
+
+log = logging.getLogger(__name__)
 
 
 class _Extras(EngineReply):
@@ -31,8 +35,12 @@ async def find_plugin(replica: Replica, facts: Facts) -> PluginStatus | None:
 async def confirm_promises(
     prober: Prober, replica: Replica, status: PluginStatus, prefixes: Sequence[SharedPrefix]
 ) -> frozenset[str]:
-    """Leaves out P6 unless each prefix is warm for a scope that has never been used."""
+    """Leaves out P4 unless it was read back, and P6 unless each prefix is warm for a scope never used."""
     promises = status.promises & PLUGIN_PROMISES
+    if "P4" in promises and status.zeroing != READ_BACK:
+        promises -= {"P4"}
+        if not replica.promises:  # once, and not at each later verification
+            log.warning("%s assumes P4 without reading a page back: upgrade its partywall", replica.url)
     async with prober.seated(replica) as seat:
         for prefix in prefixes:
             ids = list(prefix.ids[: seat.facts.window - 2])

@@ -19,6 +19,7 @@ class PluginStatus(EngineReply):
     salt: str
     promises: frozenset[str]
     page_size: int = Field(gt=0)
+    zeroing: str | None = None  # "read back", or why not. The first plug-in didn't look, and doesn't say
 
 
 @dataclass(eq=False)

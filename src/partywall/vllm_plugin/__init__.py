@@ -1,1 +1,1 @@
-"""Runs inside vLLM. Only `scheduler` and `zeroing` import it, so the rest can be tested without it."""
+"""Runs inside vLLM. The modules that decide import none of it, so they can be tested without it."""

@@ -4,61 +4,24 @@ vLLM evicts only blocks that nobody refers to. The ledger holds a reference to e
 block, and starts a request only when all of it fits the working area, so vLLM never evicts or preempts.
 """
 
-import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+from dataclasses import replace
 
 from partywall.core.errors import SetupError
 from partywall.core.partition import Partition, pages_for
-from partywall.core.prefixes import PUBLIC_ROOT, SharedPages, barrier, page_keys
+from partywall.core.prefixes import PUBLIC_ROOT, SharedPages, page_keys
 from partywall.core.retention import Retention
-from partywall.core.salt import Demand, Salt, audience_tag
+from partywall.core.salt import Demand, Salt
+from partywall.vllm_plugin.claims import Block, BlockClaim, BlockPool, declared_pages, readable_keys
 from partywall.vllm_plugin.settings import Settings
 
-_NO_TENANT = ""  # the plug-in's own requests, and those without a salt of ours
 _VERIFICATION = "bff931ba4fba13bda24bc325"  # the tenant tag of every gateway's checks
 
 
-class Block(Protocol):
-    block_id: int
-    ref_cnt: int
-
-
-class BlockPool(Protocol):
-    """The part of vLLM's block pool that the ledger uses."""
-
-    def touch(self, blocks: Sequence[Block]) -> None: ...
-
-    def free_blocks(self, ordered_blocks: Iterable[Block]) -> None: ...
-
-    def evict_blocks(self, block_ids: set[int]) -> None: ...
-
-
-@dataclass(eq=False, slots=True)
-class BlockClaim:
-    """One request's place in the cache."""
-
-    salt: Salt | None
-    shared: list[bytes] = field(repr=False)  # the keys of its leading pages that are shared
-    root: bytes = field(repr=False)  # the parent of its first private page
-    pages: int  # what it takes of the working area
-    warms: bool = False  # it computes its shared pages, where others only read them
-
-    @property
-    def tenant(self) -> str:
-        return self.salt.tenant.hex() if self.salt else _NO_TENANT
-
-    def next_keys(self, known: Sequence[bytes], ids: Sequence[int], page_size: int) -> list[bytes]:
-        """The keys of the whole pages of `ids` after the `known` ones."""
-        shared = self.shared[len(known) :]
-        start = len(known) + len(shared)
-        parent = self.root if start == len(self.shared) else known[-1]
-        return [*shared, *page_keys(parent, ids[start * page_size :], page_size)]
-
-
 class Ledger:
+    """For a cache in which one block holds a page of every layer."""
+
     def __init__(
         self, pool: BlockPool, settings: Settings, *, pages: int, page_size: int, window: int
     ) -> None:
@@ -99,7 +62,7 @@ class Ledger:
             keys = list(page_keys(PUBLIC_ROOT, prefix.ids, self._page_size))
             if keys and keys[-1] not in self._pinned:
                 ids = list(prefix.ids[: len(keys) * self._page_size])
-                return ids, BlockClaim(None, keys, secrets.token_bytes(32), len(keys), warms=True)
+                return ids, BlockClaim.own(keys, len(keys))
         return None
 
     def learn(self, salt: Salt) -> None:
@@ -114,12 +77,14 @@ class Ledger:
         self, salt: Salt | None, ids: Sequence[int], max_tokens: int, *, reads_cache: bool
     ) -> BlockClaim:
         """Place a request's barrier. The claim is good until the next `configure`."""
-        # Only `warming` may write a shared page, and vLLM always computes the page of a prompt's last token.
-        readable = ids[:-1] if reads_cache else []
-        shared = self._shared.match(readable, [salt.audience.hex()] if salt and salt.audience else [])
-        root = barrier(salt.digest if salt else secrets.token_bytes(32), shared)
+        shared = readable_keys(self._shared, salt, ids) if reads_cache else []
         pages = pages_for(min(len(ids) + max_tokens, self._window), self._page_size)
-        return BlockClaim(salt, shared, root, pages - len(shared))
+        return BlockClaim.reading(salt, shared, pages - len(shared))
+
+    def move_barrier(self, claim: BlockClaim, kept: int) -> None:
+        """For a started claim that will compute pages which it was meant to read."""
+        self._charge(claim, len(claim.shared) - kept)
+        claim.move_barrier(kept)
 
     def next_round(self) -> None:
         """Call before offering the waiting claims to `start`, oldest first."""
@@ -160,33 +125,29 @@ class Ledger:
     def in_use(self) -> int:
         return self._in_use.total()
 
-    def status(self) -> dict[str, object]:
-        """For the gateway. Sizes are in tokens."""
+    @property
+    def promises(self) -> set[str]:
+        return {"P2", "P6"} if self.settings.eviction == "reserved" else {"P6"}
+
+    def sizes(self) -> dict[str, int]:
+        """In tokens."""
         pages = {
             "pool": self._pages,
             "pinned": len(self._pinned),
             "in_use": self.in_use,
             "retained": len(self._retained),
         }
-        return {
-            "salt": "pw1",
-            "promises": ["P2", "P4", "P6"] if self.settings.eviction == "reserved" else ["P4", "P6"],
-            "page_size": self._page_size,
-            **{name: count * self._page_size for name, count in pages.items()},
-        }
+        return {name: count * self._page_size for name, count in pages.items()}
+
+    def describe(self) -> str:
+        parts = self.partition
+        pinned, working, retained = (
+            n * self._page_size for n in (parts.pinned, parts.working, parts.retained)
+        )
+        return f"the pool has {pinned} tokens pinned, {working} for work and {retained} for allowances"
 
     def _plan(self, settings: Settings) -> tuple[SharedPages, Partition]:
-        if any(len(prefix.ids) >= self._window for prefix in settings.prefixes):
-            raise SetupError(
-                f"a shared prefix fills the window of {self._window} tokens: raise max_model_len"
-            )
-        tagged = [
-            replace(
-                prefix, audience=prefix.audience and frozenset(audience_tag(n).hex() for n in prefix.audience)
-            )
-            for prefix in settings.prefixes
-        ]
-        shared = SharedPages(tagged, self._page_size)
+        shared = declared_pages(settings.prefixes, self._page_size, self._window)
         pool_tokens = self._pages * self._page_size
         try:
             return shared, Partition.plan(

@@ -1,50 +1,67 @@
-"""vLLM's own scheduler, with the ledger consulted as a request arrives, starts and ends."""
+"""vLLM's own scheduler, with a ledger consulted as a request arrives, starts and ends."""
 
 import secrets
 import time
 from typing import Any
 
-import vllm
-from vllm.logger import init_logger
-from vllm.sampling_params import SamplingParams
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.request import Request
-
-import partywall.vllm_plugin.zeroing  # noqa: F401
 from partywall.core.errors import SetupError
 from partywall.core.salt import Salt
-from partywall.vllm_plugin.ledger import BlockClaim, Ledger
+from partywall.vllm_plugin.claims import Block, BlockClaim
+from partywall.vllm_plugin.ledger import Ledger
+from partywall.vllm_plugin.readback import PROBE_ID, ZEROED, Findings
+from partywall.vllm_plugin.reduced import ReducedLedger
 from partywall.vllm_plugin.settings import Handover
-from partywall.vllm_plugin.support import check_setup, check_version
+from partywall.vllm_plugin.support import (
+    check_setup,
+    check_version,
+    group_kinds,
+    is_tested,
+    reporting_refusals,
+)
+
+with reporting_refusals():
+    import vllm
+    from vllm.logger import init_logger
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.request import Request, RequestStatus
+
+    import partywall.vllm_plugin.zeroing  # noqa: F401
+    from partywall.vllm_plugin.groups import geometry_of, keeping_every_page
+    from partywall.vllm_plugin.rehearsal import rehearse
 
 logger = init_logger("vllm.partywall")  # vLLM prints only the loggers under its own
 
 
 # AsyncScheduler also works where vLLM schedules synchronously, so CPUs and GPUs run the same class.
 class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
-        self._handover = Handover.from_environment()
+    """Gives each request the plug-in's keys in place of vLLM's, and sends the plug-in's own requests."""
+
+    def __init__(
+        self, vllm_config: Any, kv_cache_config: Any, *args: Any, stage: Handover | None = None, **kwargs: Any
+    ) -> None:
+        """`stage` stands for the launcher's folder in a rehearsal, which logs nothing."""
+        self._handover = stage or Handover.from_environment()
+        self._quiet = stage is not None
         self._claims: dict[Request, BlockClaim] = {}
-        self._warmer: Request | None = None
-        try:
+        self._own_request: Request | None = None
+        with reporting_refusals():
             check_version(vllm.__version__)
-            check_setup(vllm_config, [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups])
+            check_setup(vllm_config)
+            if group_kinds(kv_cache_config.kv_cache_groups) == ["window"]:
+                kv_cache_config = keeping_every_page(kv_cache_config)
             super().__init__(vllm_config, kv_cache_config, *args, **kwargs)
-            settings = self._handover.read_if_new()
-            if settings is None:
-                raise SetupError("the plug-in's settings were deleted: start `partywall vllm` again")
-            pool = self.kv_cache_manager.block_pool
-            self.ledger = Ledger(
-                pool,
-                settings,
-                pages=pool.get_num_free_blocks(),
-                page_size=self.block_size,
-                window=self.max_model_len,
-            )
-        except SetupError as error:
-            self._handover.refuse(error)
-            raise
+            self.ledger = self._open_ledger()
+            self._allocate_slots = self.kv_cache_manager.allocate_slots
+            self.kv_cache_manager.allocate_slots = self._allocate_behind_barrier
+            if stage is None and not is_tested(vllm.__version__):
+                rehearse(self, args, kwargs)
+                logger.warning("partywall: vLLM %s was not tested, but passed a rehearsal", vllm.__version__)
         self._announce()
+        self._findings: Findings | None = None
+        if isinstance(self.ledger, Ledger):
+            self._findings = Findings(self._handover, vllm_config.parallel_config.world_size)
+            self._send_own(PROBE_ID, [0], BlockClaim.own([], pages=1))
         self._warm_next()
 
     def add_request(self, request: Request) -> None:
@@ -68,56 +85,107 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         stats = super().make_stats(*args, **kwargs)
-        if stats is not None:
+        if stats is not None and isinstance(self.ledger, Ledger):
             # vLLM would count the idle blocks that the ledger holds, which autoscalers take for load.
             stats.kv_cache_usage = min(1.0, self.ledger.in_use / self.ledger.partition.working)
         return stats
 
+    def status(self) -> dict[str, object]:
+        """For the gateway. Released gateways read `salt`, `promises` and `page_size`."""
+        zeroing = self._findings.summary() if self._findings else "vLLM does not zero every group's blocks"
+        return {
+            "salt": "pw1",
+            "promises": sorted(self.ledger.promises | ({"P4"} if zeroing == ZEROED else set())),
+            "page_size": self.block_size,
+            "mode": "full" if isinstance(self.ledger, Ledger) else "reduced",
+            "zeroing": zeroing,
+            **self.ledger.sizes(),
+        }
+
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         """vLLM asks this of each waiting request in turn, just before it looks for cached blocks."""
         if not super()._handle_blocked_waiting_request(request):
+            return False
+        if self._own_request not in (None, request):
             return False
         if request not in self._claims:
             claim = self.ledger.claim(
                 Salt.parse(request.cache_salt),
                 request.prompt_token_ids,
                 request.max_tokens,
-                reads_cache=not request.skip_reading_prefix_cache,
+                reads_cache=_reads_cache(request),
             )
             self._assign(request, claim)
         return self.ledger.start(self._claims[request], time.monotonic())
 
+    def _allocate_behind_barrier(
+        self, request: Request, num_new_tokens: int, num_new_computed_tokens: int = 0, **kwargs: Any
+    ) -> Any:
+        """vLLM lists blocks under the request's keys in this call. Only a warm-up may list a shared one."""
+        claim = self._claims.get(request)
+        if claim is None:
+            raise RuntimeError("vLLM started a request without asking the plug-in")
+        reached = (request.num_computed_tokens + num_new_computed_tokens) // self.hash_block_size
+        if reached < len(claim.shared) and not claim.warms:
+            self.ledger.move_barrier(claim, reached)
+            self._assign(request, claim)
+        return self._allocate_slots(request, num_new_tokens, num_new_computed_tokens, **kwargs)
+
     def _free_request_blocks(self, request: Request) -> None:
-        if claim := self._claims.pop(request, None):
-            (blocks,) = self.kv_cache_manager.coordinator.get_blocks(request.request_id)
-            pages = zip(request.block_hashes, blocks, strict=False)
-            computed = [(key, block) for key, block in pages if block.block_hash is not None]
-            self.ledger.end(claim, computed, time.monotonic())
-        if request is self._warmer:
-            self._warmer = None
+        """vLLM calls this when a request ends, and in the reduced mode also when it preempts one."""
+        if request.is_finished() and (claim := self._claims.pop(request, None)):
+            self.ledger.end(claim, self._computed(request, claim), time.monotonic())
+            if request is self._own_request:
+                self._own_request = None
+                self._log_outcome(request)
         super()._free_request_blocks(request)
 
     def _connector_finished(self, request: Request) -> tuple[bool, dict[str, Any] | None]:
         """The second value reaches the client as `kv_transfer_params`, a scheduler's only way to answer."""
         asked = (request.sampling_params.extra_args or {}).get("partywall") == "status"
-        return False, {"partywall": self.ledger.status()} if asked else None
+        return False, {"partywall": self.status()} if asked else None
+
+    def _open_ledger(self) -> Ledger | ReducedLedger:
+        settings = self._handover.read_if_new()
+        if settings is None:
+            raise SetupError("the plug-in's settings were deleted: start `partywall vllm` again")
+        pool, window = self.kv_cache_manager.block_pool, self.max_model_len
+        if group_kinds(self.kv_cache_config.kv_cache_groups) != ["full"]:
+            return ReducedLedger(pool, settings, geometry_of(self), window=window)
+        pages = pool.get_num_free_blocks()
+        return Ledger(pool, settings, pages=pages, page_size=self.block_size, window=window)
+
+    def _computed(self, request: Request, claim: BlockClaim) -> list[tuple[bytes, Block]]:
+        """The blocks that the ledger may keep, each with its key."""
+        if isinstance(self.ledger, Ledger):
+            (blocks,) = self.kv_cache_manager.coordinator.get_blocks(request.request_id)
+            pages = zip(request.block_hashes, blocks, strict=False)
+            return [(key, block) for key, block in pages if block.block_hash is not None]
+        if not claim.warms:
+            return []
+        # Only vLLM knows which blocks of each group it needs to resume, so it is asked for a hit.
+        hit, tokens, _ = self.kv_cache_manager.get_computed_blocks(request)
+        if tokens != len(claim.shared) * self.hash_block_size:
+            return []
+        return [(claim.shared[-1], block) for group in hit.blocks for block in group if not block.is_null]
 
     def _assign(self, request: Request, claim: BlockClaim) -> None:
         """Replace vLLM's keys for the request, now and as it grows."""
-        page_size = self.block_size
+        key_size = self.hash_block_size
         self._claims[request] = claim
-        request._block_hasher = lambda it: claim.next_keys(it.block_hashes, it.all_token_ids, page_size)
+        request._block_hasher = lambda it: claim.next_keys(it.block_hashes, it.all_token_ids, key_size)
         request.block_hashes.clear()
         request.update_block_hashes()
 
     def _warm_next(self) -> None:
-        if self._warmer is None and not self.ledger.warm and (warming := self.ledger.warming()):
-            ids, claim = warming
-            # vLLM's front end drops the output of a request that it doesn't know.
-            sampling = SamplingParams(max_tokens=1, temperature=0.0)
-            self._warmer = Request(f"partywall-warm-{secrets.token_hex(8)}", ids, sampling, None)
-            self._assign(self._warmer, claim)
-            super().add_request(self._warmer)
+        if self._own_request is None and not self.ledger.warm and (warming := self.ledger.warming()):
+            self._send_own(f"partywall-warm-{secrets.token_hex(8)}", *warming)
+
+    def _send_own(self, name: str, ids: list[int], claim: BlockClaim) -> None:
+        # vLLM's front end drops the output of a request that it doesn't know.
+        self._own_request = Request(name, ids, SamplingParams(max_tokens=1, temperature=0.0), None)
+        self._assign(self._own_request, claim)
+        super().add_request(self._own_request)
 
     def _follow_settings(self) -> None:
         settings = self._handover.read_if_new()
@@ -129,15 +197,32 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
             logger.error("partywall keeps its old shared prefixes: %s", error)
             return
         self._announce()
-        # A request that has not run yet gets its barrier again, from the new prefixes.
-        for request in self.waiting:
-            if request is not self._warmer and (claim := self._claims.pop(request, None)):
-                self.ledger.end(claim, [], time.monotonic())
+        # A request that holds no blocks gets its barrier again, from the new prefixes.
+        for request in list(self._claims):
+            if request.status != RequestStatus.RUNNING and request is not self._own_request:
+                self.ledger.end(self._claims.pop(request), [], time.monotonic())
 
     def _announce(self) -> None:
-        size, parts = self.block_size, self.ledger.partition
+        if self._quiet:
+            return
         for number, prefix in enumerate(self.ledger.settings.prefixes, start=1):
-            shared = len(prefix.ids) // size * size
+            shared = len(prefix.ids) // self.block_size * self.block_size
             logger.info("partywall: prefix %d shares %d of its %d tokens", number, shared, len(prefix.ids))
-        sizes = (pages * size for pages in (parts.pinned, parts.working, parts.retained))
-        logger.info("partywall: the pool has %d tokens pinned, %d for work and %d for allowances", *sizes)
+        logger.info("partywall: %s", self.ledger.describe())
+
+    def _log_outcome(self, own_request: Request) -> None:
+        if self._quiet:
+            return
+        if self._findings and own_request.request_id == PROBE_ID:
+            if (zeroing := self._findings.summary()) == ZEROED:
+                logger.info("partywall: a page was filled, reused and read back as zeros, so P4 holds")
+            else:
+                logger.warning("partywall: P4 is not confirmed: %s", zeroing)
+        elif "P6" not in self.ledger.promises:
+            logger.warning("partywall: vLLM keeps no state for a page of a prefix, so P6 does not hold")
+
+
+def _reads_cache(request: Request) -> bool:
+    if hasattr(request, "prefix_cache_hit_limit"):  # since 0.34
+        return request.prefix_cache_hit_limit is None
+    return not request.skip_reading_prefix_cache

@@ -1,4 +1,4 @@
-"""What `partywall vllm` and the scheduler tell each other, through a private folder."""
+"""What `partywall vllm`, the scheduler and the workers tell each other, through a private folder."""
 
 import json
 import os
@@ -22,6 +22,7 @@ class Settings:
 
 class Handover:
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._settings = folder / "settings.json"
         self._refusal = folder / "refusal.txt"
         self._seen: tuple[int, int] | None = None
@@ -37,9 +38,7 @@ class Handover:
             (prefix.ids, None if prefix.audience is None else sorted(prefix.audience))
             for prefix in settings.prefixes
         ]
-        draft = self._settings.with_suffix(".draft")
-        draft.write_text(json.dumps([prefixes, settings.eviction, settings.working_share]))
-        draft.replace(self._settings)
+        _write_whole(self._settings, json.dumps([prefixes, settings.eviction, settings.working_share]))
 
     def read_if_new(self) -> Settings | None:
         """The settings, if they were written since the last call. Otherwise this costs one `stat`."""
@@ -60,3 +59,17 @@ class Handover:
 
     def refusal(self) -> SetupError | None:
         return SetupError(self._refusal.read_text()) if self._refusal.exists() else None
+
+    def report_zeroing(self, rank: int, finding: str) -> None:
+        _write_whole(self._folder / f"zeroing-{rank}.txt", finding)
+
+    def zeroing_report(self, rank: int) -> str | None:
+        report = self._folder / f"zeroing-{rank}.txt"
+        return report.read_text() if report.exists() else None
+
+
+def _write_whole(file: Path, text: str) -> None:
+    """Another process may read it at any moment."""
+    draft = file.with_suffix(".draft")
+    draft.write_text(text)
+    draft.replace(file)

@@ -1,0 +1,51 @@
+"""A tiny random checkpoint for each kind of cache, in sizes that vLLM's CPU kernels accept."""
+
+from tests.support.decoders import write_decoder
+
+WINDOW = 2048
+_SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": WINDOW,
+    "initializer_range": 0.08,
+}
+KINDS = {
+    "full": ("Llama", {}),
+    "sliding": (
+        "Gemma2",
+        {"sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "all-sliding": ("Mistral", {"sliding_window": 64}),
+    "mla": (
+        "DeepseekV3",
+        {
+            "num_key_value_heads": 4,
+            "head_dim": 64,
+            "q_lora_rank": 128,
+            "first_k_dense_replace": 2,
+            "n_routed_experts": 8,
+        },
+    ),
+    "hybrid": (
+        "Qwen3Next",
+        {
+            "layer_types": ["linear_attention", "full_attention"],
+            "head_dim": 128,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 128,
+            "shared_expert_intermediate_size": 128,
+        },
+    ),
+}
+
+
+def write_model(folder, kind):
+    family, settings = KINDS[kind]
+    write_decoder(folder, family, **_SIZES | settings)
+    return folder

@@ -1,0 +1,59 @@
+"""The operator's check, on the stand-in engine: sound, and with each promise broken."""
+
+from dataclasses import replace
+from threading import Lock
+
+import pytest
+
+from partywall.vllm_plugin.check import check_promises
+from partywall.vllm_plugin.settings import Settings
+from tests.vllm_plugin.engine import PAGE, WINDOW, StandIn
+from tests.vllm_plugin.scenarios import POOL, SETTINGS
+
+
+class Replica:
+    def __init__(self, settings, alter=lambda salt: salt, zeroed=True):
+        self.engine, self.alter, self.zeroed = StandIn(settings, POOL), alter, zeroed
+        self.lock = Lock()
+
+    def window(self):
+        return WINDOW
+
+    def status(self):
+        promises = ["P4"] if self.zeroed else []
+        return {"mode": "full", "page_size": PAGE, "pool": POOL * PAGE, "promises": promises, "zeroing": "no"}
+
+    def cached_tokens(self, salt, ids):
+        with self.lock:
+            return self.engine.run(self.alter(salt).encode(), ids)
+
+
+def exceptions(replica, settings=SETTINGS):
+    results = check_promises(replica, settings, replica.engine.configure)
+    assert [result.promise for result in results] == ["P1", "P2", "P4", "P6"]
+    return {result.promise: result.verdict for result in results if result.verdict != "holds"}
+
+
+@pytest.mark.parametrize("settings", [SETTINGS, Settings()], ids=["declared", "none declared"])
+def test_a_sound_replica_passes(settings):
+    replica = Replica(settings)
+    assert exceptions(replica, settings) == {}
+    assert replica.engine.ledger.sizes()["pinned"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "broken"),
+    [
+        ({"settings": SETTINGS, "alter": lambda salt: replace(salt, digest=bytes(32))}, "P1 P2"),
+        ({"settings": replace(SETTINGS, eviction="pooled")}, "P2"),
+        ({"settings": SETTINGS, "zeroed": False}, "P4"),
+        ({"settings": replace(SETTINGS, prefixes=SETTINGS.prefixes[:1])}, "P6"),
+    ],
+)
+def test_a_broken_promise_fails(fault, broken):
+    assert exceptions(Replica(**fault)) == dict.fromkeys(broken.split(), "FAILS")
+
+
+def test_pooled_eviction_that_was_asked_for_is_no_failure():
+    pooled = replace(SETTINGS, eviction="pooled")
+    assert exceptions(Replica(pooled), pooled) == {"P2": "not offered"}
