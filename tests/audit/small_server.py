@@ -38,6 +38,7 @@ class SmallServer:
     isolates_users: bool = False
     miss_seconds: float = 0
     declared_prefix: int = 0
+    primes_needed: int = 1
     keeps_last: int = 0  # above 0, a prompt hits only if it reaches this near the end of an earlier one
     unknown_fields: tuple = ()
     throttle_every: int = 0
@@ -120,7 +121,10 @@ class SmallServer:
             body.get("user") if self.isolates_users else None,
         )
         pool = self.pools[None if self.faults & {"one-lru", "shared-reply-cache"} else scope[0]]
-        cached = max([0, *(self.reusable(words, old) for owner, old in pool if owner == scope)])
+        known = [
+            old for owner, old in pool if owner == scope and pool.count((owner, old)) >= self.primes_needed
+        ]
+        cached = max((self.reusable(words, old) for old in known), default=0)
         if "shared-reply-cache" in self.faults and any(old == words for _, old in pool):
             cached = len(words)
         pool.append((scope, words))

@@ -212,3 +212,17 @@ async def test_a_cache_that_keeps_only_a_prompts_last_window_is_audited(keeps_la
     report = await run(SmallServer(keeps_last=keeps_last, faults={"shared-cache"}))
     assert report.verdict == "leak"
     assert "cache_salt" in finding(report, "cache-sharing").fix
+
+
+@pytest.mark.parametrize(("faults", "verdict"), [({"shared-cache"}, "leak"), (set(), "no-leak-found")])
+async def test_a_cache_that_takes_two_primes_gets_them(faults, verdict):
+    report = await run(SmallServer(primes_needed=2, faults=faults))
+    assert report.verdict == verdict
+    assert {each.primes for each in finding(report, "cache-sharing").experiments} == {2}
+    assert verdict == "leak" or report.sensitivity.endswith("after 2 primes a trial.")
+
+
+async def test_a_plan_whose_cost_was_stated_gets_no_more_primes():
+    report = await run(SmallServer(primes_needed=2), samples=24, prompt_words=144)
+    assert report.verdict == "inconclusive"
+    assert {each.primes for each in finding(report, "cache-sharing").experiments} == {1}

@@ -144,7 +144,10 @@ class StandIn:
             return max(common_length(ids, other) for other in known) if reuse else 0
         own = self._by_salt[None if "ignores salts" in self.faults else body.get("cache_salt")]
         others = [prompt for writer, prompt in self.connector or [] if writer is not self]
-        cached = max((self._reusable(ids, other) for other in [*own, *others, *self.pinned]), default=0)
+        known = [*own, *others, *self.pinned]
+        if "second sight" in self.faults:  # a state is saved only where two prompts have met
+            known = [prompt for prompt, later in pairwise(known) if prompt == later]
+        cached = max((self._reusable(ids, other) for other in known), default=0)
         own.append(ids)
         if self.connector is not None:
             self.connector.append((self, ids))

@@ -12,7 +12,7 @@ from tests.support.driving import PROMPT, ask, scope_of, stream, until
 from tests.support.stand_in import REPLY
 
 LEAKS = [("vllm", "ignores salts"), ("sglang", "ignores salts"), ("llama.cpp", "RAM cache")]
-PLUGIN = {"salt": "pw1", "promises": ["P2", "P4", "P6"], "page_size": 16}
+PLUGIN = {"salt": "pw1", "promises": ["P2", "P4", "P6"], "page_size": 16, "zeroing": "read back"}
 
 
 def states(backend):
@@ -55,7 +55,12 @@ async def test_timing_or_a_cache_that_is_off_will_do(faults, engine, gateway):
 
 @pytest.mark.parametrize(
     ("kind", "keeps", "block"),
-    [("vllm", "last block only", 16), ("vllm", "last block only", 528), ("sglang", "end only", 1)],
+    [
+        ("vllm", "last block only", 16),
+        ("vllm", "last block only", 528),
+        ("vllm", "second sight", 16),
+        ("sglang", "end only", 1),
+    ],
 )
 async def test_a_cache_that_resumes_only_at_a_prompts_end_is_verified(kind, keeps, block, engine, gateway):
     async def start(*faults, **settings):

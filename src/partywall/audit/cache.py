@@ -74,25 +74,22 @@ class Trials:
     target: Target
     effort: Effort
     words: int
+    primes: int
     experiments: list[Experiment] = field(default_factory=list)
 
     async def run(self, name: str, primer: Party, fraction: float, samples: int) -> Comparison:
-        primes = self.effort.options.primes
-
-        async def prime(words: list[str]) -> Reading:
-            return [await self.target.measure(primer, words) for _ in range(primes)][-1]
-
         comparison = await compare(
-            prime,
+            partial(self.target.measure, primer),
             partial(self.target.measure, self.target.endpoint.b),
             partial(random_words, self.words),
             samples=samples,
             alpha=self.effort.alpha,
             shared_fraction=fraction,
             trust_counts=self.effort.trust_counts,
+            primes=self.primes,
         )
         self.experiments.append(
-            _evidence(name if fraction < 1 else f"{name}-whole-prompt", comparison, primes)
+            _evidence(name if fraction < 1 else f"{name}-whole-prompt", comparison, self.primes)
         )
         return comparison
 
@@ -120,7 +117,7 @@ async def check_sharing(target: Target, effort: Effort) -> tuple[Finding, Compar
     samples = options.samples or max(_affordable_samples(size, effort), needed)
     if size.miss_seconds > SLOW_SECONDS:
         effort = replace(effort, trust_counts=True)
-    trials = Trials(target, effort, size.words)
+    trials = Trials(target, effort, size.words, options.primes)
     experiments = trials.experiments
 
     control = await _run_control(trials, size, samples)
@@ -171,8 +168,17 @@ async def _run_control(trials: Trials, size: Size, samples: int) -> Comparison:
             return whole if whole.by_counts else part
         if part.shared:
             return part
+    is_plan_fixed = trials.effort.options.metered
+    if trials.primes == 1 and not is_plan_fixed and await _takes_two_primes(trials.target, size.words):
+        trials.primes = 2
     # In full, because a route that shows no cache is not tested across the keys.
     return await trials.run("same-user", b, 1, samples)
+
+
+async def _takes_two_primes(target: Target, words: int) -> bool:
+    prompt = random_words(words)
+    _, second, third = [await target.measure(target.endpoint.b, prompt) for _ in range(3)]
+    return (third.cached_tokens or 0) - (second.cached_tokens or 0) > words / 4
 
 
 def _is_erratic(control: Comparison) -> bool:

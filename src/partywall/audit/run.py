@@ -48,13 +48,16 @@ async def audit(
         await run.check_caches()
         await run.check_the_rest()
 
+    # A check may have taken more primes than were asked for. The report states what all that cleared had.
+    cleared = [check.finding for check in run.checks if check.finding.status == "pass"]
+    primes = [each.primes for finding in cleared for each in finding.experiments if each.primes]
     return Report(
         endpoint.redact(endpoint.url),
         sorted(run.checks, key=lambda check: list(TITLES).index(check.name)),
         endpoint.sent,
         time.monotonic() - start,
         salted=bool(a.salt or b.salt),
-        primes=options.primes,
+        primes=min(primes, default=options.primes),
         input_tokens=endpoint.input_tokens,
     )
 

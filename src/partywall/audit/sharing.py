@@ -4,7 +4,8 @@ A trial is a priming request and then a probe. In the hit arm the probe repeats 
 prompt. In the miss arm the priming prompt is a decoy, so the arms differ in nothing but that overlap.
 
 An engine keeps the state of sliding-window and recurrent layers only near the end of a prompt. There a probe
-hits only if it holds the whole priming prompt, by repeating it or by continuing it.
+hits only if it holds the whole priming prompt, by repeating it or by continuing it. A recurrent state may be
+saved only once a second prompt has reached it, so that it takes two primes.
 """
 
 import random
@@ -85,6 +86,7 @@ async def compare(
     shared_fraction: float = SHARED_FRACTION,
     trust_counts: bool = False,
     continues: bool = False,
+    primes: int = 1,
 ) -> Comparison:
     """Runs shuffled trials, up to `samples` in each arm. `fresh` makes random prompts of one length.
 
@@ -106,7 +108,8 @@ async def compare(
         for overlaps in arms:
             prompt = fresh()
             priming = twin(prompt, fresh(), shared_fraction if overlaps else 0)
-            await prime(shared_part(priming, shared_fraction) if continues else priming)
+            for _ in range(primes):
+                await prime(shared_part(priming, shared_fraction) if continues else priming)
             (result.hits if overlaps else result.misses).append(await probe(prompt))
             best_lead = lead(*result.seconds) + samples - len(result.hits)
             hopeless = best_lead < needed <= samples  # even if every remaining hit were the fastest yet
@@ -136,10 +139,15 @@ class Isolation:
 
 
 async def check_isolation(
-    send_a: Send[Item], send_b: Send[Item], fresh: Callable[[], list[Item]], *, samples: int = 40
+    send_a: Send[Item],
+    send_b: Send[Item],
+    fresh: Callable[[], list[Item]],
+    *,
+    samples: int = 40,
+    primes: int = 1,
 ) -> Isolation:
-    """The quick form: 28 requests where `cached_tokens` is reported, and the timing test where it isn't."""
-    run = partial(compare, probe=send_b, fresh=fresh, trust_counts=True, continues=True)
+    """The quick form: 12 trials where `cached_tokens` is reported, and the timing test where it isn't."""
+    run = partial(compare, probe=send_b, fresh=fresh, trust_counts=True, continues=True, primes=primes)
     control = await run(send_b, samples=samples)
     cross = await run(send_a, samples=COUNT_TRIALS if control.by_counts else samples)
     return Isolation(control.shared, cross.shared, control.by_counts)

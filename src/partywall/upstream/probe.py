@@ -10,6 +10,7 @@ from partywall.audit.sharing import Reading, Send, shared_part
 from partywall.core.jobs import Generation, Pooling, Sampling, TokenPrompt
 from partywall.core.scope import Scope, probe_scope
 from partywall.core.tokens import Tokens
+from partywall.upstream.dialect import Facts
 from partywall.upstream.driver import Driver
 from partywall.upstream.replica import Replica, Seat
 from partywall.upstream.routing import Router
@@ -28,6 +29,10 @@ class Prober:
         self._task = task
         self._letter = driver.tokenizer.encode("a", frame=False).ids[-1]
 
+    def primes(self, facts: Facts) -> int:
+        """vLLM may save a recurrent state only when a second prompt reaches it."""
+        return 2 if self._task == "generate" and not facts.slots else 1
+
     async def choose_length(self, seat: Seat) -> int:
         """Of a prompt that shows the replica's cache. Its first 95% is primed, and must cover a block."""
         facts = seat.facts
@@ -41,7 +46,8 @@ class Prober:
             scope = probe_scope()
             for length in lengths:
                 ids = self.random_ids(length)
-                await self.send(seat, scope, shared_part(ids))
+                for _ in range(self.primes(facts)):
+                    await self.send(seat, scope, shared_part(ids))
                 if ((await self.send(seat, scope, ids)).cached_tokens or 0) > length / 3:
                     return length
         return lengths[0]

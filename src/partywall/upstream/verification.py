@@ -47,7 +47,9 @@ class Verifier:
             first, second = (prober.sender(seat, probe_scope()) for _ in range(2))
             self._lengths[replica] = await prober.choose_length(seat)
             fresh = partial(prober.random_ids, self._lengths[replica])
-            found = await check_isolation(first, second, fresh, samples=TIMED_SAMPLES)
+            found = await check_isolation(
+                first, second, fresh, samples=TIMED_SAMPLES, primes=prober.primes(facts)
+            )
         if found.other_party_hits or (found.own_repeat_hits and not salted):
             raise Leak("served one scope from another's cache" + (f": {fix}" if fix else ""))
         if found.own_repeat_hits:
@@ -83,11 +85,9 @@ class Verifier:
                 send_there = prober.sender(there, probe_scope())
                 length = max(self._lengths[here.replica], self._lengths[peer])
                 fresh = partial(prober.random_ids, min(length, here.facts.window - 2, there.facts.window - 2))
+                run = partial(compare, fresh=fresh, samples=samples, trust_counts=True, continues=True)
                 for prime, probe in ((send_here, send_there), (send_there, send_here)):
-                    found = await compare(
-                        prime, probe, fresh, samples=samples, trust_counts=True, continues=True
-                    )
-                    if found.shared:
+                    if (await run(prime, probe, primes=prober.primes(here.facts))).shared:
                         return True
         except Failure:
             if our_failures:  # a peer's fault must not take a sound replica out
