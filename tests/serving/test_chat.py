@@ -4,16 +4,14 @@ import json
 
 import openai
 import pytest
-from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from partywall.config.models import PrefixConfig
 from partywall.text.prefixes import DeclaredPrefix
 from partywall.text.template import ChatTemplate
-from tests.support.families import TEMPLATES, TIME, WEATHER, tool
+from tests.support.families import TEMPLATES, WEATHER, tool
 from tests.support.protocols import PATHS, body_for
-from tests.support.scripted import scripted
+from tests.support.scripted import ASK, answer, scripted
 
-ASK = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": [WEATHER, TIME]}
 JSON_MODE = {"type": "json_object"}
 OSLO = '{"name": "get_weather", "arguments": {"city": "Ås }"}}'
 UTC = '{"name": "get_time", "arguments": {"zone": "UTC"}}'
@@ -22,32 +20,17 @@ HERMES_BOTH = f"<tool_call>\n{OSLO}\n</tool_call>\n<tool_call>\n{UTC}\n</tool_ca
 LLAMA_OSLO, LLAMA_UTC = (call.replace("arguments", "parameters") for call in (OSLO, UTC))
 
 
-async def answer(tokenizer, family, script, **fields):
-    """The finish reason, content, calls and reasoning, which must be the same streamed and whole."""
-    async with scripted(tokenizer, family, script) as model:
-        whole = await model.completions.create(**ASK | fields)
-        state = ChatCompletionStreamState()
-        async for chunk in await model.completions.create(**ASK | fields, stream=True):
-            state.handle_chunk(chunk)
-    first, second = (
-        (
-            choice.finish_reason,
-            choice.message.content or None,
-            [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()],
-            getattr(choice.message, "reasoning_content", None),
-        )
-        for choice in (whole.choices[0], state.current_completion_snapshot.choices[0])
-    )
-    assert first == second
-    return first
-
-
 @pytest.mark.parametrize(
     ("family", "script", "content", "calls"),
     [
         ("hermes", HERMES_BOTH, None, BOTH),
         ("hermes", f"Let me see.\n\n{HERMES_BOTH}\n", "Let me see.", BOTH),
-        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "get_time"}', None, [("get_time", '{"a":1}')]),
+        (
+            "hermes",
+            '<tool_call>{"arguments": {"a": 1}, "name": "get_time"}',
+            None,
+            [("get_time", '{"a": 1}')],
+        ),
         ("plain", f"<tool_call>[{OSLO}, {UTC}]</tool_call>", None, BOTH),
         ("offer-only", HERMES_BOTH, None, BOTH),
         ("mistral", f"[TOOL_CALLS] [{OSLO}, {UTC}]", None, BOTH),
@@ -105,9 +88,14 @@ async def test_none_hides_the_tools_and_reads_no_call(tokenizer):
 
 async def test_an_unknown_format_refuses_auto_and_still_takes_required(tokenizer):
     with pytest.raises(openai.BadRequestError, match="Set tool_choice to required"):
-        await answer(tokenizer, "xml", "")
+        await answer(tokenizer, "unknown", "")
     forced = f'{{ "tool_calls" : [{OSLO}, {UTC}]\n}}'
-    assert await answer(tokenizer, "xml", forced, tool_choice="required") == ("tool_calls", None, BOTH, None)
+    assert await answer(tokenizer, "unknown", forced, tool_choice="required") == (
+        "tool_calls",
+        None,
+        BOTH,
+        None,
+    )
 
 
 async def test_auto_with_a_response_format_gives_calls_or_that_json(tokenizer):
@@ -132,7 +120,7 @@ async def test_auto_is_constrained_only_for_a_strict_tool(tokenizer):
         ("thinks", "Say <think>this</think>", "Say <think>this</think>", [], None),
         ("must-think", "Hm.</think>Yes.", "Yes.", [], "Hm."),
         ("must-think", "Hm, and", None, [], "Hm, and"),
-        ("hermes", "<think>a</think>b", "<think>a</think>b", [], None),
+        ("hermes", "<think>a</think>b", "b", [], "a"),
     ],
 )
 async def test_reasoning_is_split_out(tokenizer, family, script, content, calls, reasoning):

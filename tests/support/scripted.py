@@ -9,6 +9,7 @@ from pathlib import Path
 import anthropic
 import httpx
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from partywall.config.models import ModelConfig
 from partywall.config.server import ServerConfig
@@ -21,11 +22,13 @@ from partywall.serving.catalog import ServedGenerator
 from partywall.tenancy.store import Store
 from partywall.text.output import OutputText
 from partywall.text.template import ChatTemplate
-from tests.support.families import TEMPLATES
+from tests.support.families import TEMPLATES, TIME, WEATHER
+
+ASK = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": [WEATHER, TIME]}
 
 
 class Scripted:
-    """A backend that says `script` token by token, and keeps the job that it got."""
+    """A backend that says `script`, text or ids, token by token, and keeps the job that it got."""
 
     capacity = Capacity(4096, 300)
     promises = frozenset({"P5"})
@@ -52,16 +55,17 @@ class Scripted:
 
     async def generate(self, admitted):
         job = self.job = admitted.job
-        ids, prompt = self.tokenizer.encode_raw(self.script).ids, job.prompts[0]
+        ids = self.tokenizer.encode_raw(self.script).ids if isinstance(self.script, str) else self.script
+        prompt = job.prompts[0]
         text, usage = OutputText(self.tokenizer.vocabulary, job.sampling.stop), Usage(len(prompt.tokens))
         for count, token in enumerate(ids[: prompt.max_tokens], 1):
             usage = Usage(len(prompt.tokens), 0, count)
-            yield Delta(0, usage, text.push(token))
+            yield Delta(0, usage, text.push(token), controls=text.take_controls())
             if count == 1 and self.after_first_token:
                 await self.after_first_token()
             if text.stopped:
                 break
-        yield Delta(0, usage, text.finish())
+        yield Delta(0, usage, text.finish(), controls=text.take_controls())
         is_cut = len(ids) > prompt.max_tokens and not text.stopped
         yield Ending(0, usage, "length" if is_cut else "stop", text.stop_string)
 
@@ -113,6 +117,26 @@ async def scripted(tokenizer, template, script="", server_config=None, **model_c
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             await server.close()
+
+
+async def answer(tokenizer, family, script, **fields):
+    """The finish reason, content, calls and reasoning, which must be the same streamed and whole."""
+    async with scripted(tokenizer, family, script) as model:
+        whole = await model.completions.create(**ASK | fields)
+        state = ChatCompletionStreamState()
+        async for chunk in await model.completions.create(**ASK | fields, stream=True):
+            state.handle_chunk(chunk)
+    first, second = (
+        (
+            choice.finish_reason,
+            choice.message.content or None,
+            [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()],
+            getattr(choice.message, "reasoning_content", None),
+        )
+        for choice in (whole.choices[0], state.current_completion_snapshot.choices[0])
+    )
+    assert first == second
+    return first
 
 
 class _Tasks:

@@ -1,4 +1,4 @@
-"""The parsers of a model's output, on any text, divided anywhere."""
+"""The reader of a model's output, on any text, divided anywhere."""
 
 import json
 
@@ -6,14 +6,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from partywall.text.calls import FORCED, HERMES, LLAMA, MISTRAL
+from partywall.text.formats import FORMATS
+from partywall.text.formats.forced import FORCED
 from partywall.text.output import OutputText
-from partywall.text.reply import ReplyReader
-from partywall.text.vocabulary import MARKERS
+from partywall.text.replies.argument_types import typed
+from partywall.text.replies.marks import mark, spell
+from partywall.text.replies.reader import ReplyReader
+from partywall.text.replies.tags import TAG_MARKS
+from tests.support.replies import Turn, turn_of
 
+FORMS = FORMATS | {"forced": FORCED}
 FRAGMENTS = [
-    *sorted(MARKERS),
-    *'{}[],;:"\\< \né',
+    *"{}[](),;:\"'\\< \né",
     '{"tool_calls":',
     '{"name": "f", "arguments": {',
     '{"name": "f", "parameters": {}}',
@@ -21,8 +25,29 @@ FRAGMENTS = [
     '{"name": "other", "arguments": {}}',
     '{"name": ["f"]}',
 ]
-FORMS = [HERMES, LLAMA, MISTRAL, FORCED]
-noise = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
+BAR = "\uff5c"
+CALLS = {  # a call to f with a = "b", for each format that isn't one JSON object
+    "deepseek_v3": FORMATS["deepseek_v3"].written.replace("NAME", "f").replace("ARGUMENTS", '{"a": "b"}'),
+    "deepseek_v3_1": FORMATS["deepseek_v3_1"].written.replace("NAME", "f").replace("ARGUMENTS", '{"a": "b"}'),
+    "dsml": '<@calls><@invoke name="f"><@parameter name="a">b</@parameter></@invoke></@calls>'.replace(
+        "@", f"{BAR}DSML{BAR}"
+    ),
+    "gemma4": '<|tool_call>call:f{a:<|"|>b<|"|>}<tool_call|>',
+    "glm": "<tool_call>f<arg_key>a</arg_key><arg_value>b</arg_value></tool_call>",
+    "harmony": '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": "b"}',
+    "kimi_k2": '<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"a": "b"}<|tool_call_end|>',
+    "kimi_k3": '<|open|>call tool="f"<|sep|><|open|>argument key="a" type="string"<|sep|>b'
+    "<|close|>argument<|sep|><|close|>call<|sep|>",
+    "lfm2": "<|tool_call_start|>[f(a='b')]<|tool_call_end|>",
+    "llama4": '[f(a="b")]',
+    "mistral": '[TOOL_CALLS]f[ARGS]{"a": "b"}',
+    "muse": '<atem:function_calls><atem:invoke name="f"><atem:parameter name="a">b</atem:parameter>'
+    "</atem:invoke></atem:function_calls>",
+    "qwen_xml": "<tool_call>\n<function=f>\n<parameter=a>\nb\n</parameter>\n</function>\n</tool_call>",
+}
+JSON_FORMS = ["hermes", "llama3", "mistral_json", "forced"]
+TRIGGERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]"]
+noise = st.lists(st.sampled_from(FRAGMENTS + TRIGGERS), max_size=14).map("".join)
 cuts = st.lists(st.integers(1, 9), min_size=1, max_size=8)
 values = st.recursive(
     st.none() | st.integers(-9, 9) | noise,
@@ -38,29 +63,47 @@ def divide(text, sizes):
             yield piece
 
 
-def read(parts, form, thinking="never", parallel=True):
-    reader, merged = ReplyReader(thinking, form, {"f"}, parallel=parallel), []
-    for kind, text in [piece for part in parts for piece in reader.feed(part)] + reader.finish():
+def read(parts, name, finish="end_token", **settings):
+    reader, merged = ReplyReader(FORMS[name], {"f": {}}, **settings), []
+    for kind, text in [piece for part in parts for piece in reader.feed(part)] + reader.finish(finish):
         if merged and kind == merged[-1][0] != "call":
             text = merged.pop()[1] + text
         merged.append((kind, text))
     return merged, reader.called
 
 
-@settings(max_examples=1000)
+@pytest.mark.parametrize("name", FORMS)
+@settings(max_examples=60)
 @given(
-    noise, cuts, st.sampled_from([None, *FORMS]), st.sampled_from(["never", "maybe", "begun"]), st.booleans()
+    data=st.data(),
+    sizes=cuts,
+    begun=st.sampled_from(["", "", mark("<think>")]),
+    finish=st.sampled_from(["end_token", "stop_string", "length"]),
+    parallel=st.booleans(),
 )
-def test_a_reply_reads_the_same_however_it_is_divided(text, sizes, form, thinking, parallel):
-    whole = read([text], form, thinking, parallel)
-    assert read(divide(text, sizes), form, thinking, parallel) == whole
-    assert read(text, form, thinking, parallel) == whole
+def test_a_reply_reads_the_same_however_it_is_divided(name, data, sizes, begun, finish, parallel):
+    call = CALLS.get(name, '{"name": "f", "arguments": {"a": "b"}}')
+    parts = st.sampled_from([*map(spell, FORMS[name].marks + TAG_MARKS[:2])]) | st.sampled_from(FRAGMENTS)
+    halves = st.integers(0, len(call)).flatmap(lambda at: st.sampled_from([call, call[:at], call[at:]]))
+    text = "".join(data.draw(st.lists(parts | halves, max_size=8)))
+    whole = read([text], name, finish, begun=begun, parallel=parallel)
+    assert read(divide(text, sizes), name, finish, begun=begun, parallel=parallel) == whole
+    assert read(text, name, finish, begun=begun, parallel=parallel) == whole
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_is_whole_only_at_its_end_and_only_to_an_offered_tool(name):
+    call = CALLS[name]
+    assert read(call, name) == ([("call", "f"), ("arguments", '{"a": "b"}')], True)
+    assert not read(call[: call.rindex("b")], name, "length")[1]
+    reader = ReplyReader(FORMS[name], {"g": {}})
+    assert turn_of(reader.feed(call) + reader.finish("end_token")) == Turn(content=call)
 
 
 @settings(max_examples=500)
-@given(noise, cuts, st.sampled_from(FORMS))
-def test_a_reply_without_a_call_loses_nothing(text, sizes, form):
-    pieces, _ = read(divide(text, sizes), form)
+@given(noise, cuts, st.sampled_from(JSON_FORMS))
+def test_a_reply_without_a_call_loses_nothing(text, sizes, name):
+    pieces, _ = read(divide(text, sizes), name)
     names = [text for kind, text in pieces if kind == "call"]
     assert set(names) <= {"f"}
     assert names or "".join(text for _, text in pieces) == text
@@ -70,23 +113,55 @@ def test_a_reply_without_a_call_loses_nothing(text, sizes, form):
 @given(
     st.lists(st.dictionaries(noise, values, max_size=2), min_size=1, max_size=3),
     cuts,
-    st.sampled_from(FORMS),
+    st.sampled_from(JSON_FORMS),
     st.sampled_from([None, 2]),
     st.booleans(),
 )
-def test_any_calls_are_read_back(arguments, sizes, form, indent, name_first):
-    members = [[("name", "f"), (form.arguments, each)][:: 1 if name_first else -1] for each in arguments]
+def test_any_calls_are_read_back(arguments, sizes, name, indent, name_first):
+    key = FORMS[name].calls.syntax.arguments
+    members = [[("name", "f"), (key, each)][:: 1 if name_first else -1] for each in arguments]
     calls = [json.dumps(dict(pairs), indent=indent) for pairs in members]
     text = {
-        HERMES: "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls),
-        LLAMA: "; ".join(calls),
-        MISTRAL: f"[TOOL_CALLS][{', '.join(calls)}]",
-        FORCED: f'{{"tool_calls": [{", ".join(calls)}]}}',
-    }[form]
-    pieces, called = read(divide(text, sizes), form)
+        "hermes": "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls),
+        "llama3": "; ".join(calls),
+        "mistral_json": f"[TOOL_CALLS][{', '.join(calls)}]",
+        "forced": f'{{"tool_calls": [{", ".join(calls)}]}}',
+    }[name]
+    pieces, called = read(divide(text, sizes), name)
     assert called
-    assert pieces[::2] == [("call", "f")] * len(arguments)
-    assert [json.loads(text) for _, text in pieces[1::2]] == arguments
+    assert turn_of(pieces) == Turn(calls=[("f", each) for each in arguments])
+
+
+@pytest.mark.parametrize(
+    ("text", "schema", "value"),
+    [
+        ("007", {"type": "string"}, "007"),
+        ("7", {"type": "string"}, "7"),
+        (" true\n", {"enum": ["a", "b"]}, " true\n"),
+        ("7", {"type": "integer"}, 7),
+        ("seven", {"type": "integer"}, "seven"),
+        ("True", {"type": "boolean"}, True),
+        ("null", {"type": ["string", "null"]}, None),
+        ("7", {"anyOf": [{"type": "string"}, {"type": "null"}]}, "7"),
+        ("7", {"$ref": "#/$defs/text"}, "7"),
+        ("7", {"$ref": "#/properties/a"}, 7),
+        ("['a', None]", {"type": "array"}, ["a", None]),
+        ("1e999", {"type": "number"}, "1e999"),
+        ('{"k": 1, "k": 2}', {"type": "object"}, '{"k": 1, "k": 2}'),
+    ],
+)
+def test_an_argument_gets_its_type_from_the_schema(text, schema, value):
+    found = typed(text, "a", {"properties": {"a": schema}, "$defs": {"text": {"type": "string"}}})
+    assert (found, type(found)) == (value, type(value))
+
+
+@pytest.mark.parametrize("stop", [[], ["never"], ["<|im_x", "éz"]])
+def test_control_tokens_keep_their_places_in_the_text(tokenizer, stop):
+    output = OutputText(tokenizer.vocabulary, stop)
+    text = "".join(map(output.push, tokenizer.encode_raw("é<|im_start|>b<think>é<|im_start|>").ids))
+    assert text + output.finish() == "éb<think>é"
+    places = [(control.offset, control.spelling) for control in output.take_controls()]
+    assert places == [(1, "<|im_start|>"), (2, "<think>"), (10, "<|im_start|>")]
 
 
 @settings(max_examples=1000)

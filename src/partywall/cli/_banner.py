@@ -8,6 +8,8 @@ from partywall.config.server import DEFAULT_DATA_DIR
 from partywall.core.backend import PROMISES
 from partywall.server import Server, Started
 from partywall.serving.catalog import Catalog, HostedChat, HostedEmbedder, ServedGenerator, ServedModel
+from partywall.text.formats import FORMATS
+from partywall.text.template import ChatTemplate
 
 
 def announce(server: Server, started: Started) -> None:
@@ -39,6 +41,8 @@ def _describe(model: ServedModel, server: Server) -> Iterator[str]:
             f"{key} {name}" for key, name in PROMISES.items() if (key in model.backend.promises) == held
         ]:
             yield f"  {verb} {', '.join(promises)}"
+    if isinstance(model, ServedGenerator) and model.template:
+        yield f"  {_replies(model.template)}"
     if isinstance(model, HostedChat | HostedEmbedder):
         yield from (f"  {line}" for line in model.backend.describe())
     for index, (audience, extent) in enumerate(_prefixes(model, server.catalog)):
@@ -49,6 +53,16 @@ def _describe(model: ServedModel, server: Server) -> Iterator[str]:
         yield f"  shared prefix {index}: {extent} shared with {readers}"
         if unknown := sorted((audience or set()) - server.tenancy.directory.tenants.keys()):
             yield f"    warning: there is no tenant named {', '.join(unknown)}"
+
+
+def _replies(template: ChatTemplate) -> str:
+    for name, form in FORMATS.items():
+        if form is template.readable_format:
+            return f"replies are read as {name}"
+    return (
+        "warning: its replies are in a format that can't be read, so tool_choice auto is refused and its "
+        "control tokens are spelled out in content. If a known format fits, name it in reply_format"
+    )
 
 
 def _prefixes(model: ServedModel, catalog: Catalog) -> Iterator[tuple[frozenset[str] | None, str]]:

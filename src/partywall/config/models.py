@@ -89,6 +89,7 @@ class ModelConfig(Section):
     default_max_tokens: PositiveInt = 1024
     truncate: bool = False  # cut over-long input of requests that don't say
     ignore_fields: list[str] = Field(default=[], max_length=64)  # dropped from requests, and named
+    reply_format: str | None = None  # in place of the one that the chat template shows
     shared_prefixes: list[PrefixConfig] = []
     upstream: UpstreamConfig | None = None
     provider: ProviderConfig | None = None

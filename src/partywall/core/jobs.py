@@ -108,6 +108,15 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ControlToken:
+    """One that the model wrote, as against text that only spells it."""
+
+    offset: int  # in all of its choice's text
+    spelling: str
+    is_shown: bool  # whether the text holds that spelling
+
+
+@dataclass(frozen=True, slots=True)
 class Delta:
     """More of one choice. `usage` is that choice's so far, so a request cut short can still be metered."""
 
@@ -116,6 +125,7 @@ class Delta:
     text: str = field(default="", repr=False)
     logprobs: tuple[Logprob, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()  # from the second prompt token on; whole, in the first delta
+    controls: tuple[ControlToken, ...] = field(default=(), repr=False)  # those within `text`, or at its ends
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any, cast
 
@@ -18,8 +19,10 @@ from partywall.serving.generation import fit_prompt, generate
 from partywall.serving.reasoning import template_settings
 from partywall.serving.relaying import relay_chat
 from partywall.serving.reply import Reply
-from partywall.text.calls import FORCED, LLAMA, CallFormat
-from partywall.text.reply import ReplyReader
+from partywall.text.formats import PLAIN
+from partywall.text.formats.forced import FORCED
+from partywall.text.replies.format import ReplyFormat
+from partywall.text.replies.reader import ReplyReader
 from partywall.text.template import ChatTemplate
 
 MAX_MESSAGES = 4096
@@ -31,7 +34,7 @@ class _Plan:
     """How the reply is held to a conversation's tools and output format, and read."""
 
     constraint: Constraint | None
-    form: CallFormat | None = None  # of the calls to look for
+    form: ReplyFormat
 
 
 class Chat:
@@ -63,8 +66,17 @@ class Chat:
             return plan, fit_prompt(context, model, tokens, settings, fields.spelling("messages"))
 
         plan, prompt = await context.offload(prepare)
-        thinking = "never" if conversation.is_structured else template.thinking(prompt.tokens)
-        names = {tool.name for tool in _shown_tools(conversation)}
+        is_free = not conversation.is_structured
+        new_reader = partial(
+            ReplyReader,
+            plan.form,
+            {tool.name: tool.parameters for tool in _shown_tools(conversation)},
+            model.tokenizer.controls.aliases,
+            begun=template.begun(prompt.tokens) if is_free else "",
+            may_reason=is_free,
+            parallel=conversation.parallel_tool_calls,
+            spells_hidden=template.readable_format is None,
+        )
         return await generate(
             self._gate,
             context,
@@ -72,9 +84,7 @@ class Chat:
             [prompt],
             settings,
             constraint=plan.constraint,
-            new_reader=lambda: ReplyReader(
-                thinking, plan.form, names, parallel=conversation.parallel_tool_calls
-            ),
+            new_reader=new_reader,
             new_message=conversation.ending != "continue",
         )
 
@@ -98,6 +108,7 @@ def encode(model: ServedModel, conversation: Conversation, fields: FieldReport) 
         add_generation_prompt=conversation.ending == "new_reply",
         continue_final_message=conversation.ending == "continue",
         may_think=settings.may_think,
+        structured=structured,
     )
 
 
@@ -145,11 +156,13 @@ def _shown_tools(conversation: Conversation) -> Sequence[Tool]:
 def _plan(conversation: Conversation, template: ChatTemplate, fields: FieldReport) -> _Plan:
     tools, choice, output_format = conversation.tools, conversation.tool_choice, conversation.output_format
     if choice == "none" or (choice == "auto" and not tools):
-        return _Plan(format_constraint(output_format, fields))
+        return _Plan(
+            format_constraint(output_format, fields), PLAIN if output_format else template.reply_format
+        )
 
-    form = template.tool_support.form
-    # Llama's templates refuse a message with two calls, so the client could never send one back.
-    parallel = conversation.parallel_tool_calls and form is not LLAMA
+    form = template.reply_format
+    # A model whose template has no way to write two calls in a turn never learned to.
+    parallel = conversation.parallel_tool_calls and template.tool_support.shows_parallel_calls
     if choice != "auto":
         if output_format:
             fields.ignore(fields.spelling("response_format"))
@@ -161,13 +174,13 @@ def _plan(conversation: Conversation, template: ChatTemplate, fields: FieldRepor
         raise InvalidRequest(
             "A reply held to a pattern or to choices can't call tools.", param="response_format"
         )
-    if form is None:
+    if form.calls is None or not (form.written or template.tool_support.shows_tools):
         raise InvalidRequest(
             "This model writes tool calls in a format that the server can't read. "
             "Set tool_choice to required or none, or name a tool.",
             param="tool_choice",
         )
-    return _Plan(strict_constraint(tools, form, fields), form)
+    return _Plan(strict_constraint(tools, form.calls.syntax, fields), form)
 
 
 def _results_in_order(messages: Sequence[Message]) -> Iterator[Message]:

@@ -4,10 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from partywall.core.conversation import ChoiceOutput, JsonOutput, OutputFormat, RegexOutput, Tool
+from partywall.core.errors import InvalidRequest
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Constraint
-from partywall.text.calls import FORCED, NO_PARAMETERS, CallFormat
+from partywall.text.calls import NO_PARAMETERS
 from partywall.text.enforceable import make_enforceable, may_have_too_few_members
+from partywall.text.formats.forced import FORCED_CALL
+from partywall.text.replies.format import Syntax
+from partywall.text.replies.json_calls import JsonCall
 from partywall.text.schemas import Schema, adopt, serialize, unusable
 
 MAX_FORCED_CALLS = 16
@@ -29,7 +33,7 @@ def forced_constraint(
     tools: Sequence[Tool], parallel: bool, otherwise: JsonOutput | None, fields: FieldReport
 ) -> Constraint:
     """The reply is calls in the FORCED format or, if `otherwise` is given, content of that format."""
-    call, definitions = _call(tools, FORCED, fields, every=True)
+    call, definitions = _call(tools, FORCED_CALL, fields, every=True)
     calls = {"type": "array", "items": call, "minItems": 1, "maxItems": MAX_FORCED_CALLS if parallel else 1}
     schema = _record({"tool_calls": calls})
     if otherwise:
@@ -39,13 +43,19 @@ def forced_constraint(
     return Constraint(serialize(schema | {"$defs": definitions}, param), "tools")
 
 
-def strict_constraint(tools: Sequence[Tool], form: CallFormat, fields: FieldReport) -> Constraint | None:
+def strict_constraint(tools: Sequence[Tool], form: Syntax, fields: FieldReport) -> Constraint | None:
     """The model decides whether to call, in its own format. A strict tool is then held to its schema."""
     if not any(tool.strict for tool in tools):
         return None
+    if not (isinstance(form, JsonCall) and form.trigger):
+        raise InvalidRequest(
+            "This model writes tool calls in a format that no schema can be enforced on. Leave out strict, "
+            "set tool_choice to required, or name a tool.",
+            param="tools",
+        )
     call, definitions = _call(tools, form, fields, every=False)
     schema = {"type": "array", "items": call, "minItems": 1} if form.listed else call
-    return Constraint(serialize(schema | {"$defs": definitions}, "tools"), "tools", form.opener, form.bare)
+    return Constraint(serialize(schema | {"$defs": definitions}, "tools"), "tools", form.trigger, form.bare)
 
 
 def _content(output: JsonOutput, root: str, fields: FieldReport) -> Schema:
@@ -55,7 +65,7 @@ def _content(output: JsonOutput, root: str, fields: FieldReport) -> Schema:
 
 
 def _call(
-    tools: Sequence[Tool], form: CallFormat, fields: FieldReport, *, every: bool
+    tools: Sequence[Tool], form: JsonCall, fields: FieldReport, *, every: bool
 ) -> tuple[Schema, dict[str, Schema]]:
     """The schema of a call to any of `tools`, and the definitions to which it refers."""
     calls, definitions = [], {}

@@ -11,7 +11,7 @@ from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
 from partywall.serving.quota import LOGPROB_BYTES, TOKEN_BYTES
 from partywall.serving.reply import TokenReply
-from partywall.text.reply import ReplyReader
+from partywall.text.replies.reader import ReplyReader
 from partywall.text.trial import Trial
 
 _TRIAL = Trial()

@@ -21,7 +21,7 @@ from partywall.text.tokenizer import Tokenizer
 MAX_WINDOW = 2**24  # tokens, for a model whose replicas decide
 
 _GENERATION_ONLY = {
-    *("default_max_tokens", "shared_prefixes"),
+    *("default_max_tokens", "reply_format", "shared_prefixes"),
     *("kv_cache_tokens", "kv_cache_dtype", "eviction", "working_share"),
 }
 
@@ -78,12 +78,11 @@ def _load_generator(config: ModelConfig, checkpoint: Checkpoint, backends: Backe
     limit = _limit(config, checkpoint, checkpoint.longest_window, stated_window)
     tokenizer = Tokenizer(checkpoint, limit)
     capacity = Capacity(limit, _vocab_size(config, checkpoint, tokenizer))
-    template = ChatTemplate.load(checkpoint, tokenizer)
+    template = ChatTemplate.load(checkpoint, tokenizer, config.reply_format)
     prefixes = [DeclaredPrefix(prefix, tokenizer, template) for prefix in config.shared_prefixes]
     shared = [prefix.encode() for prefix in prefixes]
     _check_prefixes(config, shared, capacity)
-    named_eos = tokenizer.named_id("eos_token")
-    eos_ids = checkpoint.eos_ids | ({named_eos} if named_eos is not None else set())
+    eos_ids = _eos_ids(checkpoint, tokenizer, template)
     backend = backends.generator(ModelFiles(config, checkpoint, capacity, tokenizer), eos_ids, shared)
     tokenizer.window = backend.capacity.max_model_len  # which the engine may have shortened
     return ServedGenerator(
@@ -94,6 +93,12 @@ def _load_generator(config: ModelConfig, checkpoint: Checkpoint, backends: Backe
         template=template,
         prefixes=prefixes,
     )
+
+
+def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate | None) -> frozenset[int]:
+    of_format = map(tokenizer.token_id, template.reply_format.end_tokens if template else ())
+    named = [tokenizer.named_id("eos_token"), *of_format]
+    return checkpoint.eos_ids | {token for token in named if token is not None}
 
 
 def _load_pooler(

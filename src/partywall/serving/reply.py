@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from partywall.core.conversation import Message, SignedReasoning, ToolCall
-from partywall.core.jobs import Delta, Event, Generation, Logprob, Usage, total_usage
+from partywall.core.jobs import Delta, Ending, Event, Generation, Logprob, Usage, total_usage
 from partywall.core.relay import RelayedEvent
 from partywall.core.replies import (
     CallArguments,
@@ -21,7 +21,8 @@ from partywall.core.replies import (
     Text,
 )
 from partywall.serving.catalog import ServedGenerator
-from partywall.text.reply import Piece, ReplyReader
+from partywall.text.replies.reader import Finish, ReplyReader
+from partywall.text.replies.writer import Piece
 from partywall.text.vocabulary import Vocabulary
 
 
@@ -118,7 +119,7 @@ class TokenReply(Reply):
             parts = self._feed(reader, event) if reader else (Text(event.text),) * bool(event.text)
             yield ReplyDelta(index, parts, event.logprobs, event.prompt_logprobs)
             return
-        if reader and (rest := reader.finish()):
+        if reader and (rest := reader.finish(_finish(event))):
             yield ReplyDelta(index, _parts(rest))
         called = reader and reader.called and event.reason == "stop"
         yield ReplyEnd(
@@ -127,10 +128,16 @@ class TokenReply(Reply):
 
     def _feed(self, reader: ReplyReader, delta: Delta) -> tuple[ReplyPart, ...]:
         was_reasoning = reader.is_reasoning
-        pieces = reader.feed(delta.text)
+        pieces = reader.feed(delta.text, delta.controls)
         if was_reasoning or reader.is_reasoning or (pieces and pieces[0].kind == "reasoning"):
             self._reasoning_tokens[delta.choice] = delta.usage.output_tokens
         return _parts(pieces)
+
+
+def _finish(ending: Ending) -> Finish:
+    if ending.reason == "length":
+        return "length"
+    return "stop_string" if ending.stop_string else "end_token"
 
 
 def as_message(parts: Iterable[ReplyPart]) -> Message:

@@ -1,51 +1,50 @@
-"""Tools and calls as a prompt holds them, and the forms in which models write a call."""
+"""Tools, calls and results, as a template must get them to leave nothing out."""
 
 import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from hashlib import sha256
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, product
 from typing import Any, Self
 
 import orjson
 
+from partywall.text.replies.format import ReplyFormat
+from partywall.text.spelled_tools import spell_out
+
 Json = dict[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class CallFormat:
-    """A call is a JSON object with a name and arguments. Formats differ in what stands around it."""
-
-    opener: str
-    closer: str = ""
-    arguments: str = "arguments"  # the key
-    listed: bool = False  # one opener, then an array of calls
-    bare: bool = False  # at the start of a reply, a call needs no opener
-
-
-HERMES = CallFormat("<tool_call>", "</tool_call>")  # also Qwen 2.5 and 3
-LLAMA = CallFormat("<|python_tag|>", arguments="parameters", bare=True)
-MISTRAL = CallFormat("[TOOL_CALLS]", listed=True)
-FORCED = CallFormat('{"tool_calls":', listed=True)
-"""A reply that is JSON throughout, which any engine can enforce for any model."""
+Render = Callable[[list[Json], list[Json]], str]
+"""Takes messages and tools, and gives "" if the template refuses them."""
 
 NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 
-_PROBE_TOOL = {"function": {"name": "probe_tool", "description": "Probes."}}
-_PROBE_CALL = {"id": "123456789", "function": {"name": "probe_call", "arguments": {"a": 1}}}
-_PROBE_CHAT: list[Json] = [
-    {"role": "user", "content": "a"},
-    {"role": "assistant", "tool_calls": [_PROBE_CALL]},
-    {"role": "tool", "tool_call_id": "123456789", "content": "b"},
-]
+PROBE_ARGUMENTS = {"text": "probe_value", "number": 1}
+PROBE_USER = {"role": "user", "content": "a"}
+PROBE_TOOL: Json = {
+    "type": "function",
+    "function": {
+        "name": "probe_tool",
+        "description": "probe_description",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "text": {"type": "string", "description": "a"},
+                "number": {"type": "integer", "description": "b"},
+            },
+            "required": ["text"],
+        },
+    },
+}
 
-_INSTRUCTION = """You can call these tools:
-{tools}
 
-To call one, write <tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>, with its name and a JSON \
-object of arguments. Its result comes back between <tool_response> tags.
-
-"""
+def probe_chat(*, calls: int = 1, **turn: str) -> list[Json]:
+    """A turn with calls, and their results."""
+    function = {"name": "probe_tool", "arguments": json.dumps(PROBE_ARGUMENTS)}
+    ids = [f"12345678{index}" for index in range(calls)]
+    return [
+        PROBE_USER,
+        {"role": "assistant", "tool_calls": [{"id": each, "function": function} for each in ids], **turn},
+        *({"role": "tool", "tool_call_id": each, "content": "probe_result"} for each in ids),
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,36 +52,103 @@ class ToolSupport:
     """What a template does with tools, as found by rendering some."""
 
     shows_tools: bool
-    shows_calls: bool
-    form: CallFormat | None  # None if the model learned one that we can't read
+    shows_calls: bool = True
+    shows_calls_without_tools: bool = True
+    shows_parallel_calls: bool = True
+    shows_calls_beside_text: bool = True
+    shows_calls_beside_text_and_reasoning: bool = True
+    arguments_as_text: bool = False
+    no_content: str | None = ""
 
     @classmethod
-    def probe(cls, render: Callable[[list[Json], list[Json]], str]) -> Self:
-        """`render` takes messages and tools, and gives "" if the template refuses them."""
-        chat, tools = (
-            [canonical_message(message, None) for message in _PROBE_CHAT],
-            [canonical_tool(_PROBE_TOOL)],
+    def probe(cls, render: Render) -> Self:
+        offered = [PROBE_TOOL]
+        shows_tools = "probe_description" in render([PROBE_USER], offered)
+
+        def shown(support: Self, chat: list[Json], tools: list[Json] = offered) -> str:
+            return render(support._history(chat, ReplyFormat()), tools)
+
+        def shows_calls(support: Self, calls: int = 1, tools: list[Json] = offered) -> bool:
+            history = shown(support, probe_chat(calls=calls), tools)
+            is_pythons = "'text': 'probe_value'" in history  # from a template that expects JSON as text
+            return history.count("probe_value") == history.count("probe_result") == calls and not is_pythons
+
+        shapes = (
+            cls(shows_tools, arguments_as_text=as_text, no_content=no_content)
+            for as_text, no_content in product((False, True), ("", None))
         )
-        offer, history = render(chat[:1], tools), re.sub(r"\s", "", render(chat, tools))
-        if "probe_tool" not in offer:
-            return cls(False, False, HERMES)
-        if "probe_call" not in history:
-            return cls(True, False, HERMES if HERMES.opener in offer else None)
-        for form in (HERMES, MISTRAL, LLAMA):
-            before = "" if form.bare else form.opener + "[" * form.listed
-            if f'{before}{{"name":"probe_call","{form.arguments}":{{"a":1}}' in history:
-                return cls(True, True, form)
-        return cls(True, True, None)
+        if (support := next(filter(shows_calls, shapes), None)) is None:
+            return cls(shows_tools, shows_calls=False)
+        with_text = shown(support, probe_chat(content="b"))
+        with_both = shown(support, probe_chat(content="b", reasoning_content="a"))
+        return replace(
+            support,
+            shows_calls_without_tools=shows_calls(support, tools=[]),
+            shows_parallel_calls=shows_calls(support, calls=2),
+            shows_calls_beside_text="probe_value" in with_text,
+            shows_calls_beside_text_and_reasoning="probe_value" in with_both,
+        )
 
     def adapt(
-        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]], form: ReplyFormat
     ) -> tuple[list[Json], list[Json]]:
-        """Messages and tools in OpenAI's form, as this template must get them to leave nothing out."""
-        chat = [canonical_message(message, self.form) for message in messages]
+        """From OpenAI's form. What the template would drop is spelled out as text."""
         offered = [canonical_tool(tool) for tool in tools]
-        if self.shows_calls:
-            return chat, offered
-        return (_spell_out(chat, []), offered) if self.shows_tools else (_spell_out(chat, offered), [])
+        untold = [] if self.shows_tools else offered
+        if self.shows_calls and (self.shows_calls_without_tools or offered):
+            chat = self._history(messages, form)
+            return spell_out(chat, untold, form, calls=False), offered
+        chat = replace(self, arguments_as_text=False, no_content="")._canonical(messages, form)
+        return spell_out(chat, untold, form, calls=True), offered
+
+    def _history(self, messages: Sequence[Mapping[str, Any]], form: ReplyFormat) -> list[Json]:
+        chat = self._canonical(messages, form)
+        if not self.shows_parallel_calls:
+            chat = list(_one_call_a_turn(chat, self.no_content))
+        return [turn for message in chat for turn in self._with_calls_shown(message)]
+
+    def _canonical(self, messages: Sequence[Mapping[str, Any]], form: ReplyFormat) -> list[Json]:
+        chat, numbers = [], count()
+        ids: dict[str, str] = {}
+        for message in messages:
+            turn = {key: value for key, value in message.items() if value is not None and value != []}
+            turn["content"] = turn.get("content") or (self.no_content if "tool_calls" in turn else "")
+            if "tool_call_id" in turn:
+                given = turn["tool_call_id"]
+                turn["tool_call_id"] = ids.get(given) or form.call_id(given, "", 0)
+            if calls := turn.get("tool_calls"):
+                ids |= {
+                    call["id"]: form.call_id(call["id"], call["function"]["name"], next(numbers))
+                    for call in calls
+                }
+                turn["tool_calls"] = [self._call(ids[call["id"]], call["function"]) for call in calls]
+            chat.append(turn)
+        return chat
+
+    def _call(self, call_id: str, function: Mapping[str, Any]) -> Json:
+        arguments = function["arguments"] or "{}"
+        if self.arguments_as_text and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        elif not self.arguments_as_text and isinstance(arguments, str):
+            arguments = _parsed(arguments)
+        return {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": function["name"], "arguments": arguments},
+        }
+
+    def _with_calls_shown(self, message: Json) -> list[Json]:
+        if not (message.get("tool_calls") and message["content"]):
+            return [message]
+        if not self.shows_calls_beside_text:
+            return [
+                {"role": "assistant", "content": message["content"]},
+                message | {"content": self.no_content},
+            ]
+        if "reasoning_content" in message and not self.shows_calls_beside_text_and_reasoning:
+            both = f"{message['reasoning_content']}\n\n{message['content']}"
+            return [message | {"content": self.no_content, "reasoning_content": both}]
+        return [message]
 
 
 def canonical_tool(tool: Mapping[str, Any]) -> Json:
@@ -98,65 +164,27 @@ def canonical_tool(tool: Mapping[str, Any]) -> Json:
     }
 
 
-def canonical_message(message: Mapping[str, Any], form: CallFormat | None) -> Json:
-    """From OpenAI's form to the one that templates are written for."""
-    result = {key: value for key, value in message.items() if value is not None and value != []}
-    result.setdefault("content", "")
-    if "tool_call_id" in result:
-        result["tool_call_id"] = _call_id(result["tool_call_id"], form)
-    if "tool_calls" in result:
-        result["tool_calls"] = [
-            {
-                "id": _call_id(call["id"], form),
-                "type": "function",
-                "function": {
-                    "name": call["function"]["name"],
-                    "arguments": _arguments(call["function"]["arguments"]),
-                },
-            }
-            for call in result["tool_calls"]
-        ]
-    return result
-
-
-def _spell_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-    """For a template that would drop them: tools, calls and results as plain text, in the Hermes format."""
-    spelled: list[Json] = []
-    for before, message in zip([None, *messages], messages, strict=False):
+def _one_call_a_turn(chat: list[Json], no_content: str | None) -> Iterator[Json]:
+    """Each call but the first moves behind the result of the one before."""
+    waiting: list[Json] = []
+    for message in chat:
         if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if before and before["role"] == "tool":  # some templates insist that roles alternate
-                spelled[-1]["content"].append(result)
-            else:
-                spelled.append({"role": "user", "content": [result]})
+            yield message
+            yield from waiting[:1]
+            del waiting[:1]
         else:
-            calls = [f"<tool_call>{_line(call)}</tool_call>" for call in message.get("tool_calls", ())]
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            spelled.append(rest | {"content": [*filter(None, [message["content"]]), *calls]})
-    for message in spelled:
-        message["content"] = "\n".join(message["content"])
-    if tools and spelled:
-        # First of all, since tools are what requests have in common.
-        spelled[0]["content"] = (
-            _INSTRUCTION.format(tools="\n".join(map(_line, tools))) + spelled[0]["content"]
-        )
-    return spelled
+            yield from waiting  # which got no results
+            calls = message.get("tool_calls", [])
+            yield message | {"tool_calls": calls[:1]} if calls else message
+            waiting = [
+                {"role": "assistant", "content": no_content, "tool_calls": [call]} for call in calls[1:]
+            ]
+    yield from waiting
 
 
-def _line(call_or_tool: Json) -> str:
-    return json.dumps(call_or_tool["function"], ensure_ascii=False)
-
-
-def _call_id(given: str, form: CallFormat | None) -> str:
-    """Mistral's templates take only nine letters and digits."""
-    return sha256(given.encode()).hexdigest()[:9] if form is MISTRAL else given
-
-
-def _arguments(given: object) -> object:
+def _parsed(arguments: str) -> object:
     """A model may have written broken JSON, and must be able to see that and the error that it caused."""
-    if not isinstance(given, str):
-        return given
     try:
-        return orjson.loads(given or "{}")
+        return orjson.loads(arguments)
     except orjson.JSONDecodeError:
-        return given
+        return arguments

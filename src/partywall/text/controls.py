@@ -30,5 +30,7 @@ class Controls:
             start = control.end()
         return "".join([*pieces, rendered[start:]])
 
-    def count(self, text: str) -> int:
-        return len(self._any_control.findall(text))
+    def untraced(self, rendered: str) -> str | None:
+        """The first control token that `resolve` would leave as text."""
+        found = self._any_control.search(self.resolve(rendered))
+        return found[0] if found else None

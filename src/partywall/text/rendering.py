@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from partywall.core.errors import SetupError
-from partywall.text.traced import Traced, concat, own, trace_of
+from partywall.text.traced import Traced, concat, filled, own, trace_of
 
 
 class Rejected(Exception):
@@ -47,7 +47,15 @@ class _Environment(ImmutableSandboxedEnvironment):
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         self.filters |= {"tojson": _to_json, "join": _join, "replace": _replace, "_own": _own}
+        self.filters["safe"] = str  # nothing is HTML here, and Jinja's own would escape what is joined to it
         self.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        if (fill := super().wrap_str_format(value)) is None:
+            return None
+        return lambda *values, **named: (
+            fill(*values, **named) if named else filled(value.__self__, fill, values)
+        )
 
 
 class _TraceLiterals(NodeTransformer):

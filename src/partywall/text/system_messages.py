@@ -23,8 +23,9 @@ class SystemSupport:
         """`render` gives "" if the template refuses the messages."""
 
         def shows(*messages: TemplateMessage) -> bool:
-            rendered = render([_FIRST, *messages])
-            return _FIRST["content"] in rendered and _PROBE["content"] in rendered
+            chats = ([{**m, "role": role} if m is _PROBE else m for m in messages] for role in _ROLES)
+            shown = (render([_FIRST, *chat]) for chat in chats)
+            return all(_FIRST["content"] in each and _PROBE["content"] in each for each in shown)
 
         shown_after = {
             "user": shows(_USER, _PROBE, _ASSISTANT, _USER) and shows(_USER, _PROBE),

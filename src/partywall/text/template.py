@@ -1,46 +1,105 @@
 """A checkpoint's chat template, rendered as Transformers renders it."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 from partywall.checkpoint.hub import Checkpoint
-from partywall.core.errors import InvalidRequest
+from partywall.core.errors import InvalidRequest, SetupError
 from partywall.core.tokens import Tokens
-from partywall.text.calls import ToolSupport
+from partywall.text.calls import PROBE_TOOL, ToolSupport, probe_chat
+from partywall.text.detection import find_format
+from partywall.text.formats import FORMATS, PLAIN
+from partywall.text.message_support import MessageSupport
+from partywall.text.output import OutputText
 from partywall.text.rendering import Program, Rejected
-from partywall.text.reply import END_THINK, THINK, Thinking
+from partywall.text.replies.format import ReplyFormat
+from partywall.text.replies.marks import Marker, spell
+from partywall.text.replies.reader import opened_by
+from partywall.text.replies.tags import TAG_MARKS, TAGS
 from partywall.text.system_messages import SystemSupport, TemplateMessage, has_later_system_message
+from partywall.text.template_files import read_templates
 from partywall.text.tokenizer import NAMED_TOKENS, Tokenizer
 from partywall.text.traced import own, trace_of
 
 _SERVERS_VARIABLES = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
+_TAIL = 64  # tokens or characters: enough for any opener, with which a prompt may end
 _HELLO = [{"role": "user", "content": "a"}]
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        *,
+        tool_use: str | None = None,
+        reply_format: str | None = None,
+    ) -> None:
+        """`tool_use` renders the requests that have tools. `reply_format` names one of FORMATS."""
+        if reply_format and reply_format not in FORMATS:
+            raise SetupError(f"reply_format can't be {reply_format!r}: choose from {', '.join(FORMATS)}")
         self._program = Program(source)
+        self._tool_program = Program(tool_use) if tool_use else self._program
         self._tokenizer = tokenizer
+        self._sources = source + (tool_use or "")
+        self._named_format = reply_format
         self.source = source
-        self.variables = self._program.variables
-        self.options = self.variables - _SERVERS_VARIABLES - set(NAMED_TOKENS)
+        self.variables = self._program.variables | self._tool_program.variables
+        self.options = self.variables - _SERVERS_VARIABLES - {*NAMED_TOKENS, *tokenizer.named_tokens}
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Self | None:
+    def load(
+        cls, checkpoint: Checkpoint, tokenizer: Tokenizer, reply_format: str | None = None
+    ) -> Self | None:
         """None for a base model, which has no template."""
-        file = checkpoint.folder / "chat_template.jinja"
-        source = file.read_text("utf-8") if file.exists() else tokenizer.settings.get("chat_template")
-        if isinstance(source, list):
-            source = next((named["template"] for named in source if named["name"] == "default"), None)
-        return cls(source, tokenizer) if source else None
+        sources = read_templates(checkpoint, tokenizer.settings)
+        if not sources.get("default"):
+            if reply_format:
+                raise SetupError(f"{checkpoint.source} has no chat template: remove reply_format")
+            return None
+        template = cls(
+            sources["default"], tokenizer, tool_use=sources.get("tool_use"), reply_format=reply_format
+        )
+        if lost := template.lost_token():
+            raise SetupError(
+                f"the chat template of {checkpoint.source} makes {lost} in a way that can't be told from a "
+                "user's text: spell that token out in a copy of the template"
+            )
+        return template
+
+    def lost_token(self) -> str | None:
+        """A control token that the template means to write, and that would reach the model as text."""
+        system, answer = {"role": "system", "content": "a"}, {"role": "assistant", "content": "a"}
+        with_calls = self.tool_support.adapt(
+            probe_chat(reasoning_content="a"), [PROBE_TOOL], self.reply_format
+        )
+        prompts = [self._try([*opening, *_HELLO, answer, *_HELLO]) for opening in ([], [system])]
+        return next(
+            filter(None, map(self._tokenizer.controls.untraced, [*prompts, self._try(*with_calls)])), None
+        )
+
+    @cached_property
+    def message_support(self) -> MessageSupport:
+        return MessageSupport.probe(lambda messages: _attempt(self._run, messages, (), {}, False))
 
     @cached_property
     def tool_support(self) -> ToolSupport:
         return ToolSupport.probe(self._try)
+
+    @cached_property
+    def readable_format(self) -> ReplyFormat | None:
+        """None if the model learned one that we can't read."""
+        if self._named_format:
+            return FORMATS[self._named_format]
+        return find_format(self._sources, self._try, self.tool_support)
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        return self.readable_format or PLAIN
 
     @cached_property
     def system_support(self) -> SystemSupport:
@@ -59,7 +118,7 @@ class ChatTemplate:
         """Whether the prompt calls for reasoning when no option is set."""
         if self.thinking_switch:
             return self._try(_HELLO) == self._try(_HELLO, options={self.thinking_switch: True})
-        return self._try(_HELLO).rstrip().endswith(THINK)
+        return bool(self._reasoning_closer(self._try(_HELLO)))
 
     def reads(self, option: str, value: object) -> bool:
         """Some templates refuse a value that they don't know."""
@@ -69,11 +128,18 @@ class ChatTemplate:
         """Whether any would be joined to another message."""
         return has_later_system_message(messages) and self.system_support.adapt(messages) != messages
 
-    def thinking(self, prompt: Tokens) -> Thinking:
-        """Whether a reply to this prompt holds reasoning."""
-        if THINK not in self.source and END_THINK not in self.source:
-            return "never"
-        return "begun" if self._tokenizer.decode(prompt.ids[-8:]).rstrip().endswith(THINK) else "maybe"
+    def begun(self, prompt: Tokens) -> str:
+        """What a reply to this prompt goes on from, for its reader."""
+        form, tail = self.reply_format, OutputText(self._tokenizer.vocabulary)
+        marker = Marker(form.marks + TAG_MARKS, self._tokenizer.controls.aliases)
+        controls = self._tokenizer.vocabulary.controls
+        marked = [
+            marker.flush() + marker.by_spelling.get(controls[token], controls[token])
+            if token in controls
+            else marker.feed(tail.push(token))
+            for token in prompt.ids[-_TAIL:]
+        ]
+        return opened_by("".join(marked) + marker.flush(), form)
 
     def encode(
         self,
@@ -84,8 +150,12 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         may_think: bool = True,
+        structured: bool = False,
     ) -> Tokens:
-        """Messages and tools are in OpenAI's form. Without `may_think`, the answer is to come at once."""
+        """Messages and tools are in OpenAI's form. Without `may_think`, the answer is to come at once.
+
+        A `structured` reply is held to a grammar, so the prompt opens whatever must stand before it.
+        """
         self._tokenizer.check_size(_size([messages, tools, options]))  # before any of it is copied
         if not may_think and self.thinking_switch:
             options = {**(options or {}), self.thinking_switch: False}
@@ -96,11 +166,11 @@ class ChatTemplate:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + end}]
         try:
             if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-                messages, tools = self.tool_support.adapt(messages, tools or ())
+                messages, tools = self.tool_support.adapt(messages, tools or (), self.reply_format)
             rendered = self._render(messages, tools, options or {}, add_generation_prompt)
         except Rejected as error:
             # A template may quote a message in its complaint, and no error holds prompt text.
-            reason = f": {error}" if str(error) in self.source else "."
+            reason = f": {error}" if str(error) in self._sources else "."
             raise InvalidRequest(
                 f"The chat template refuses these messages{reason}", param="messages"
             ) from None
@@ -108,8 +178,9 @@ class ChatTemplate:
             raise InvalidRequest("The chat template can't render these messages.", param="messages") from None
         if continue_final_message:
             rendered = _cut_at(end, rendered)
-        elif not may_think and trace_of(rendered).rstrip().endswith(THINK):
-            rendered += own(f"\n{END_THINK}\n\n")
+        elif not may_think:
+            opener = self.reply_format.answer_opener if structured and add_generation_prompt else ""
+            rendered += own(self._reasoning_closer(rendered) + opener)
         return self._tokenizer.encode_rendered(rendered)
 
     def _try(
@@ -119,29 +190,41 @@ class ChatTemplate:
         options: Mapping[str, Any] | None = None,
     ) -> str:
         """For finding out what the template does. Gives "" if it refuses."""
-        try:
-            return self._render(messages, tools, options or {}, True)
-        except Exception:  # see `encode`
-            return ""
+        return _attempt(self._render, messages, tools, options or {}, True)
 
-    def _render(
+    def _render(self, messages: Sequence[TemplateMessage], *rest: Any) -> str:
+        return self._run([self.message_support.adapt(message) for message in messages], *rest)
+
+    def _run(
         self,
         messages: Sequence[TemplateMessage],
         tools: Sequence[Mapping[str, Any]] | None,
         options: Mapping[str, Any],
         add_generation_prompt: bool,
     ) -> str:
-        return self._program.render(
+        return (self._tool_program if tools else self._program).render(
             **{name: own(token) for name, token in self._tokenizer.named_tokens.items()},
-            **options,
-            messages=[self._with_own_role(message) for message in messages],
+            **{"documents": None, **options},
+            messages=messages,
             tools=list(tools) if tools else None,
             add_generation_prompt=add_generation_prompt,
         )
 
-    def _with_own_role(self, message: TemplateMessage) -> dict[str, Any]:
-        role = message["role"]
-        return {**message, "role": own("system" if role == "developer" and role not in self.source else role)}
+    def _reasoning_closer(self, rendered: str) -> str:
+        """What would end the reasoning that the template has opened, if it has."""
+        form = self.reply_format
+        marked = Marker(form.marks + TAG_MARKS, ()).feed(trace_of(rendered[-_TAIL:]))
+        if (begun := opened_by(marked, form).rstrip()) in ("", form.header):
+            return ""
+        closers = {span.opener: f"\n{spell(span.closer)}\n\n" for span in TAGS}
+        return closers.get(begun, form.reasoning_closer)
+
+
+def _attempt(render: Callable[..., str], *arguments: Any) -> str:
+    try:
+        return render(*arguments)
+    except Exception:  # see `encode`
+        return ""
 
 
 def _cut_at(end: str, rendered: str) -> str:

@@ -32,11 +32,7 @@ class Tokenizer:
             **checkpoint.read_json("special_tokens_map.json"),
             **checkpoint.read_json("tokenizer_config.json"),
         }
-        self.named_tokens: dict[str, str] = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in NAMED_TOKENS
-            if (token := self.settings.get(name))
-        }
+        self.named_tokens = _named_tokens(self.settings)
         self.truncation_side: Side = "left" if self.settings.get("truncation_side") == "left" else "right"
 
         self._parsing = _load(checkpoint, self.settings, list(self.named_tokens.values()))
@@ -139,6 +135,18 @@ class Tokenizer:
             rows += [(n, *rest, part) for n in ids]
         # zip(*rows) would hold the GIL for seconds on a long text.
         return Tokens(*(tuple(row[column] for row in rows) for column in range(len(rows[0]))))
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """Beside the usual ones, a model may name its own, such as `eot_token`, for its template."""
+    extra = settings.get("extra_special_tokens")
+    given = settings | (extra if isinstance(extra, dict) else {})
+    tokens = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in given.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if token and isinstance(token, str)}
 
 
 def _read(checkpoint: Checkpoint, settings: dict[str, Any]) -> tokenizers.Tokenizer:

@@ -4,7 +4,7 @@ Only those characters can make a control token. An operation that isn't followed
 all of which counts as a user's: so no way of printing a value can turn it into a token.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, SupportsIndex
 
 _USERS = "\0"
@@ -34,12 +34,10 @@ class Traced(str):
         return Traced(super().__getitem__(key), self._trace[key])
 
     def __mod__(self, values: Any) -> str:
-        text = super().__mod__(values)
+        if isinstance(values, dict):
+            return super().__mod__(values)
         given = values if isinstance(values, tuple) else (values,)
-        if self._trace != self or not all(isinstance(value, str | int) for value in given):
-            return text
-        trace = self._trace % tuple(trace_of(each) if isinstance(each, str) else each for each in given)
-        return Traced(text, trace) if len(trace) == len(text) else text
+        return filled(self, lambda *each: str.__mod__(self, each), given)
 
     def join(self, parts: Iterable[str], /) -> str:
         listed = list(parts)
@@ -91,6 +89,17 @@ def own(text: str) -> Traced:
 def trace_of(text: str) -> str:
     """The text with a NUL for each character that may be a user's."""
     return text._trace if isinstance(text, Traced) else _USERS * len(text)
+
+
+def filled(pattern: str, fill: Callable[..., str], values: Sequence[object]) -> str:
+    """`fill` puts values into the pattern, as `%` and `format` do."""
+    text = fill(*values)
+    if trace_of(pattern) != pattern or not all(isinstance(value, str | int) for value in values):
+        return text
+    trace = fill(*(trace_of(value) if isinstance(value, str) else value for value in values))
+    pairs = zip(trace, text, strict=True)
+    is_aligned = len(trace) == len(text) and all(traced in (_USERS, real) for traced, real in pairs)
+    return Traced(text, trace) if is_aligned else text
 
 
 def concat(parts: Iterable[str]) -> str:

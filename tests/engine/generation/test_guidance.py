@@ -13,7 +13,7 @@ from partywall.core.jobs import Constraint
 from partywall.engine.generation.guidance import Guidance
 from partywall.http.protocols.chat.request import ChatTool
 from partywall.serving.constraints import forced_constraint, strict_constraint
-from partywall.text.calls import HERMES, LLAMA, MISTRAL
+from partywall.text.formats import FORMATS
 from partywall.text.trial import Trial
 from tests.support.families import tool
 
@@ -72,21 +72,22 @@ async def test_tokens_that_write_nothing_are_never_allowed(tokenizer, guidance):
 @pytest.mark.parametrize(
     ("form", "text", "allowed"),
     [
-        (HERMES, "No call {at all}.", True),
-        (HERMES, f"So: <tool_call>\n{GOOD}\n</tool_call><tool_call>{LOOSE}</tool_call>", True),
-        (HERMES, f"<tool_call>{GOOD}</tool_call><tool_call>{BAD}</tool_call>", False),
-        (HERMES, "<tool_call>", False),
-        (MISTRAL, f"[TOOL_CALLS] [{GOOD}, {LOOSE}]", True),
-        (MISTRAL, f"[TOOL_CALLS][{GOOD}, {BAD}]", False),
-        (LLAMA, "No call {at all}.", True),
-        (LLAMA, GOOD.replace("arguments", "parameters"), True),
-        (LLAMA, "<|python_tag|>" + GOOD.replace("arguments", "parameters"), True),
-        (LLAMA, " " + BAD.replace("arguments", "parameters"), False),
+        ("hermes", "No call {at all}.", True),
+        ("hermes", f"So: <tool_call>\n{GOOD}\n</tool_call><tool_call>{LOOSE}</tool_call>", True),
+        ("hermes", f"<tool_call>{GOOD}</tool_call><tool_call>{BAD}</tool_call>", False),
+        ("hermes", "<tool_call>", False),
+        ("mistral_json", f"[TOOL_CALLS] [{GOOD}, {LOOSE}]", True),
+        ("mistral_json", f"[TOOL_CALLS][{GOOD}, {BAD}]", False),
+        ("llama3", "No call {at all}.", True),
+        ("llama3", GOOD.replace("arguments", "parameters"), True),
+        ("llama3", "<|python_tag|>" + GOOD.replace("arguments", "parameters"), True),
+        ("llama3", " " + BAD.replace("arguments", "parameters"), False),
     ],
 )
 async def test_a_strict_tool_is_held_to_its_schema_within_free_text(allows, form, text, allowed):
     tools = [tool("f", strict=True, a={"type": "boolean"}), tool("g", b={"type": "string"})]
-    assert await allows(strict_constraint(list(map(read_tool, tools)), form, FieldReport()), text) == allowed
+    constraint = strict_constraint(list(map(read_tool, tools)), FORMATS[form].calls.syntax, FieldReport())
+    assert await allows(constraint, text) == allowed
 
 
 async def test_each_tool_keeps_its_own_definitions(allows):

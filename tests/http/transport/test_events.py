@@ -8,8 +8,9 @@ import openai
 import pytest
 
 from partywall.core.errors import Fault
-from partywall.core.jobs import Delta, Ending, Usage
+from partywall.core.jobs import ControlToken, Delta, Ending, Usage
 from partywall.http.transport import events
+from partywall.text.vocabulary import MARKERS
 from tests.support.families import TIME
 from tests.support.protocols import (
     CHAT,
@@ -31,12 +32,15 @@ SHORT, LONG = ["a", "b", "c"], ["wonderful", '\n"猫\x01', "x" * 20]
 async def sizes(tokenizer, path, tokens, **fields):
     """The size of each event of a reply of reasoning, text and a call, which are made of these tokens."""
     arguments = [json.dumps(token)[1:-1] for token in tokens]
-    call = ['<tool_call>{"name": "get_time", "arguments": {"a": "', *arguments, '"}}']
+    call = ["<tool_call>", '{"name": "get_time", "arguments": {"a": "', *arguments, '"}}']
     pieces = tokens if path == COMPLETIONS else ["<think>", *tokens, "</think>", *tokens, *call]
 
     async def generate(admitted):
+        offset = 0
         for piece in pieces:
-            yield Delta(0, Usage(), piece)
+            controls = (ControlToken(offset, piece, is_shown=True),) if piece in MARKERS else ()
+            yield Delta(0, Usage(), piece, controls=controls)
+            offset += len(piece)
         yield Ending(0, Usage(), "stop")
 
     body = {"prompt": "a"} if path == COMPLETIONS else body_for(path, HELLO, [TIME])

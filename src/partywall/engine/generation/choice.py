@@ -62,7 +62,9 @@ class Choice:
         ended = stopped or usage.output_tokens == sequence.claim.max_tokens
         if ended:
             text += self._text.finish()
-        delta = Delta(self._index, usage, text, logprobs, tuple(self._prompt_logprobs))
+        delta = Delta(
+            self._index, usage, text, logprobs, tuple(self._prompt_logprobs), self._text.take_controls()
+        )
         self._prompt_logprobs.clear()
         if not ended:
             return [delta]

@@ -1,0 +1,1 @@
+"""Reads a chat reply, in any format that `text/formats` describes."""
