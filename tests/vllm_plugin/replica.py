@@ -19,7 +19,8 @@ def program(name):
 
 
 def environment(**more):
-    return {**os.environ, **ON_LOOPBACK, "PYTHONPATH": str(ROOT), **more}
+    # The wheel for GPUs finds no device here unless it is told which.
+    return {**os.environ, **ON_LOOPBACK, "VLLM_TARGET_DEVICE": "cpu", "PYTHONPATH": str(ROOT), **more}
 
 
 def command(folder, model, *flags, blocks, options=()):

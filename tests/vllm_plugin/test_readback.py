@@ -17,11 +17,13 @@ def probe(layers, zero):
     context = {name: SimpleNamespace(kv_cache=layer) for name, layer in zip(names, layers, strict=True)}
     worker = SimpleNamespace(
         vllm_config=SimpleNamespace(
-            cache_config=SimpleNamespace(block_size=PAGE, num_gpu_blocks=BLOCKS),
+            cache_config=SimpleNamespace(num_gpu_blocks=BLOCKS),
             compilation_config=SimpleNamespace(static_forward_context=context),
         ),
         model_runner=SimpleNamespace(
-            kv_cache_config=SimpleNamespace(kv_cache_groups=[SimpleNamespace(layer_names=names)])
+            kv_cache_config=SimpleNamespace(
+                kv_cache_groups=[SimpleNamespace(layer_names=names, block_size=PAGE)]
+            )
         ),
     )
 
@@ -68,6 +70,11 @@ def test_a_cache_of_an_unknown_form_is_not_confirmed():
         [torch.zeros(3, 2, PAGE, 8)], lambda _, layer: layer.zero_()
     )
     assert "no layers" in probe([], None)
+
+
+def test_a_cache_that_cannot_be_read_is_not_confirmed(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "count_nonzero", None)
+    assert probe(layers(), lambda _, layer: layer.zero_()).startswith("its cache can't be read (TypeError")
 
 
 def test_every_worker_must_report(tmp_path):

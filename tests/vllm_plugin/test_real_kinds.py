@@ -109,20 +109,30 @@ class TestKind:
             assert audit(gateway.url, *gateway.keys.values(), "--route", "chat") == "no-leak-found"
 
 
+AS_UNTESTED_RELEASE = """
+import sys, types
+sys.modules["vllm._version"] = types.SimpleNamespace(__version__="0.99.0", __version_tuple__=(0, 99, 0))
+"""
+
+
 @pytest.mark.parametrize(
-    ("name", "verdicts", "status"),
+    ("name", "untested", "verdicts", "status"),
     [
-        ("sliding", ["P1 holds", "P2 holds", "P4 holds", "P6 holds"], 0),
-        ("all-sliding", ["P1 holds", "P2 holds", "P4 FAILS", "P6 holds"], 1),
-        ("hybrid", ["P1 holds", "P2 not offered", "P4 not offered", "P6 holds"], 0),
+        ("sliding", True, ["P1 holds", "P2 holds", "P4 holds", "P6 holds"], 0),
+        ("all-sliding", False, ["P1 holds", "P2 holds", "P4 FAILS", "P6 holds"], 1),
+        ("hybrid", True, ["P1 holds", "P2 not offered", "P4 not offered", "P6 holds"], 0),
     ],
 )
-def test_the_operators_check(name, verdicts, status, tmp_path):
+def test_the_operators_check(name, untested, verdicts, status, tmp_path):
+    """Also shows that a rehearsal passes on a real model's cache, and leaves the replica sound."""
     case = CASES[name]
+    (tmp_path / "sitecustomize.py").write_text(AS_UNTESTED_RELEASE if untested else "")
     flags = ["--dtype", case.dtype, "--port", "1"]
     arguments = command(
         tmp_path, model_entry(tmp_path, case.kind), *flags, blocks=BLOCKS, options=["--check"]
     )
-    done = subprocess.run(arguments, env=environment(), capture_output=True, text=True)
+    env = environment(PYTHONPATH=str(tmp_path))
+    done = subprocess.run(arguments, env=env, capture_output=True, text=True)
     assert [line.partition(":")[0] for line in done.stdout.splitlines()] == verdicts, done.stderr[-4000:]
     assert done.returncode == status
+    assert ("vLLM 0.99.0 was not tested, but passed a rehearsal" in done.stderr) == untested

@@ -15,36 +15,38 @@ ZEROED = "read back"
 
 def run_probe(worker: Any, block: int, step: Callable[[], Any], report: Callable[[str], None]) -> Any:
     """Runs the probe's step on one of vLLM's workers, and returns what the step returns."""
+    # A worker from outside vLLM's tree may keep its cache in any form. That costs P4, and not the replica.
     try:
-        pages = _pages(worker, block)
-        for page in pages.values():
+        (group,) = worker.model_runner.kv_cache_config.kv_cache_groups
+        pages = [_page(worker.vllm_config, layer, block) for layer in group.layer_names]
+        for page in pages:
             page.fill_(1)
-    except Exception as error:  # a worker from outside vLLM's tree may keep its cache in any form
+    except Exception as error:
         report(f"its cache can't be filled ({type(error).__name__}: {error})")
         return step()
     output = step()
-    page_size = worker.vllm_config.cache_config.block_size
-    # The request's own token is all that may be left. There is no counting in 8-bit floats.
-    stale = [name for name, page in pages.items() if page.float().count_nonzero() * page_size > page.numel()]
-    report(f"a reused page kept its contents in {len(stale)} of {len(pages)} layers" if stale else ZEROED)
+    try:
+        report(_read(pages, getattr(group, "kv_cache_spec", group).block_size))  # no spec since 0.35
+    except Exception as error:
+        report(f"its cache can't be read ({type(error).__name__}: {error})")
     return output
 
 
-def _pages(worker: Any, block: int) -> dict[str, Any]:
-    """A view of the block in each layer's tensor."""
-    config = worker.vllm_config
-    layers = config.compilation_config.static_forward_context
-    (group,) = worker.model_runner.kv_cache_config.kv_cache_groups
-    pages = {}
-    for name in group.layer_names:
-        cache = layers[name].kv_cache
-        parts, rest = divmod(len(cache), config.cache_config.num_gpu_blocks)  # a kernel may split blocks
-        if rest or not parts:
-            raise ValueError(f"{name} is not laid out block by block")
-        pages[name] = cache[block * parts : (block + 1) * parts]
+def _page(config: Any, layer: str, block: int) -> Any:
+    """A view of the block in the layer's tensor."""
+    cache = config.compilation_config.static_forward_context[layer].kv_cache
+    parts, rest = divmod(len(cache), config.cache_config.num_gpu_blocks)  # a kernel may split blocks
+    if rest or not parts:
+        raise ValueError(f"{layer} is not laid out block by block")
+    return cache[block * parts : (block + 1) * parts]
+
+
+def _read(pages: list[Any], page_size: int) -> str:
     if not pages:
-        raise ValueError("it has no layers")
-    return pages
+        return "its cache has no layers"
+    # The request's own token is all that may be left. PyTorch can't count in 8-bit floats.
+    stale = sum(int(page.float().count_nonzero()) * page_size > page.numel() for page in pages)
+    return f"a reused page kept its contents in {stale} of {len(pages)} layers" if stale else ZEROED
 
 
 class Findings:

@@ -12,6 +12,7 @@ from partywall.vllm_plugin.settings import Handover
 from partywall.vllm_plugin.support import reporting_refusals
 
 with reporting_refusals():
+    from vllm.platforms import current_platform
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -28,7 +29,8 @@ def _execute_first(wrapper: Any, plan: Any) -> Any:
         return _execute_model(wrapper, plan)
     step = partial(_execute_model, wrapper, plan)
     report = partial(Handover.from_environment().report_zeroing, wrapper.global_rank)
-    return run_probe(wrapper.worker, request.block_ids[0][0], step, report)
+    with current_platform.inference_mode():  # a tensor that was made in it can't be filled outside it
+        return run_probe(wrapper.worker, request.block_ids[0][0], step, report)
 
 
 # Since 0.34 vLLM assigns it, hence the setter.
