@@ -84,7 +84,7 @@ def test_a_format_that_cannot_be_read_is_said_and_the_config_may_name_one(load):
     [
         ({"chat_template.jinja": PLAIN}, {"reply_format": "xml"}, "choose from .*qwen_xml"),
         ({}, {"reply_format": "hermes"}, "has no chat template"),
-        ({"chat_template.jinja": "{{ '>|dne_mi|<' | reverse }}"}, {}, r"makes <\|im_end\|> in a way"),
+        ({"chat_template.jinja": "{{ '<|im_end|>' | center }}"}, {}, r"makes <\|im_end\|> in a way"),
     ],
 )
 def test_a_model_that_would_be_served_wrongly_does_not_start(load, files, config, cause):

@@ -15,7 +15,7 @@ def _between(opener: str, closer: str, *, bare: bool = False) -> ReplyFormat:
         PYTHON_ARGUMENTS,
         first=rf"{first}{SPACE}\[?{SPACE}{PYTHON_HEAD}",
         bare=rf"{SPACE}\[{SPACE}{PYTHON_HEAD}" if bare else NEVER,
-        following=rf"{SPACE}[,\n]{SPACE}{PYTHON_HEAD}",
+        following=rf"{SPACE},?{SPACE}{PYTHON_HEAD}",
         last=rf"{SPACE},?{SPACE}\]?{SPACE}{last}?",
     )
     return ReplyFormat((first, last), calls)

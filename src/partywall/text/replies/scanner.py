@@ -15,7 +15,7 @@ Reading = Generator[None, None, T]
 Match = regex.Match[str]
 
 # Every repeat in a pattern has a bound, which is the most that is held back and searched again.
-SPACE = r"\s{0,1024}"
+SPACE = r"\s{0,1024}+"  # possessive, or two in a row would take quadratic time
 NAME = rf'(?P<name>[^\s<>"(){{}}\[\]{ANY_MARK}]{{1,256}})'
 NEVER = "(?!)"
 

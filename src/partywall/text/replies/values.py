@@ -7,7 +7,7 @@ from typing import Any
 
 _PYTHON_PARTS = re.compile(
     r"""(?P<string>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
-    r"""|(?P<key>[\w.$@-]++)\s*+=|(?P<comma>,\s*+(?=[)\]}]))|[\w.]++|[()]|(?P<open>["'].*)""",
+    r"""|(?P<key>[\w.$@-]{1,256}+)\s*+=|(?P<comma>,\s*+(?=[)\]}]))|[\w.]++|[()]|(?P<open>["'].*)""",
     re.DOTALL,
 )
 _AS_JSON = {"True": "true", "False": "false", "None": "null", "(": "[", ")": "]"}
