@@ -334,6 +334,21 @@ def a_state_that_vllm_does_not_keep_withdraws_p6_and_is_served_privately(start):
 
 
 @reduced
+def a_hit_on_earlier_pages_does_not_pass_for_a_pinned_state(start):
+    engine = start(SETTINGS, POOL)
+    first_group = engine.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
+    cache_blocks = first_group.cache_blocks
+
+    def cache_two_pages(request, *args, **kwargs):
+        if request.num_prompt_tokens <= 2 * PAGE + 1:
+            cache_blocks(request, *args, **kwargs)
+
+    first_group.cache_blocks = cache_two_pages
+    assert engine.run(salt("acme"), COMMON) == 2 * PAGE
+    assert engine.scheduler.status()["promises"] == []
+
+
+@reduced
 @scenario
 def a_request_that_misses_a_shared_page_computes_it_privately(start):
     engine = start(SETTINGS, POOL)

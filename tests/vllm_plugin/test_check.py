@@ -5,6 +5,7 @@ from threading import Lock
 
 import pytest
 
+from partywall.core.errors import SetupError
 from partywall.vllm_plugin.check import check_promises
 from partywall.vllm_plugin.settings import Settings
 from tests.vllm_plugin.engine import PAGE, WINDOW, StandIn
@@ -57,3 +58,21 @@ def test_a_broken_promise_fails(fault, broken):
 def test_pooled_eviction_that_was_asked_for_is_no_failure():
     pooled = replace(SETTINGS, eviction="pooled")
     assert exceptions(Replica(pooled), pooled) == {"P2": "not offered"}
+
+
+def test_a_prefix_that_is_lost_in_the_flood_fails():
+    class Evicting(Replica):
+        def cached_tokens(self, salt, ids):
+            if len(ids) == WINDOW - 1:
+                with self.lock:
+                    self.engine.configure(Settings())
+            return super().cached_tokens(salt, ids)
+
+    assert exceptions(Evicting(SETTINGS)) == {"P6": "FAILS"}
+
+
+def test_a_window_that_holds_no_page_is_a_mistake_and_no_verdict():
+    replica = Replica(SETTINGS)
+    replica.window = lambda: PAGE + 1
+    with pytest.raises(SetupError, match="raise max_model_len"):
+        exceptions(replica)
