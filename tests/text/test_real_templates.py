@@ -51,6 +51,11 @@ class Family:
     def tokens(self):
         return sorted(self.tokenizer.controls.aliases)
 
+    @property
+    def typeable(self):
+        """DeepSeek's newest templates refuse a message that spells their image token."""
+        return [token for token in self.tokens if "deepseek_image" not in token]
+
     def controls_in(self, ids):
         return [token for token in ids if token in self.tokenizer.control_ids]
 
@@ -156,9 +161,7 @@ def test_no_text_in_any_field_becomes_a_control_token(family):
         opening = [] if family.name in WITHOUT_SYSTEM else [said("system", text)]
         return family.template.encode(opening + messages, tools=tools, options=dict.fromkeys(free, text)).ids
 
-    tokens = family.tokens
-    if family.name.startswith("deepseekv4_1"):  # which refuses a message that spells its image token
-        tokens = [token for token in tokens if "image" not in token]
+    tokens = family.typeable
     ids = encode("x".join(["", *tokens, "<|im_", "|im_end|", ""]), "x".join(["", *unread(tokens), ""]))
     assert family.controls_in(ids) == family.controls_in(encode("x", "x"))
     prompt = family.tokenizer.decode(ids)
@@ -176,13 +179,23 @@ def test_a_developer_message_is_shown_or_refused_but_never_dropped(family, place
         assert place == 0
 
 
-def turns(family):
+# These put a string between quotes, which are no tokens of their own, and escape nothing in it.
+UNESCAPED = {"lfm2_2_5": "'\\", "lfm2_2_5_v2": "'\\", "lfm2_2_5_vl_v2": '"\\'}
+
+
+def pieces_of(family):
     pieces = [*"ab猫 \n\t\\\"',:=(){}[]<>&", "007", "true", "null", "None"]
-    pieces = [piece for piece in pieces if piece not in UNESCAPED.get(family.name, "")]
-    tokens = family.tokens
-    if family.name.startswith("muse_spark"):  # whose template itself rewrites "<|" in a message
-        tokens = [token for token in tokens if "<|" not in token]
-    texts = st.lists(st.sampled_from(pieces) | st.sampled_from(tokens), max_size=5).map("".join)
+    return [piece for piece in pieces if piece not in UNESCAPED.get(family.name, "")]
+
+
+def tokens_for(family):
+    rewrites = family.name.startswith("muse_spark")  # its template turns "<|" in a message into "< |"
+    return [token for token in family.typeable if not (rewrites and "<|" in token)]
+
+
+def turns(family):
+    pieces, tokens = pieces_of(family), tokens_for(family)
+    texts = st.lists(st.sampled_from(pieces + tokens), max_size=12).map("".join)
     prose = st.lists(st.sampled_from(pieces + unread(tokens)), max_size=4).map("".join)
     values = st.recursive(
         st.none() | st.booleans() | st.integers() | st.floats(-9, 9) | texts,
@@ -190,9 +203,8 @@ def turns(family):
         max_leaves=3,
     )
     arguments = st.fixed_dictionaries(
-        {},
+        {"text": texts},
         optional={
-            "text": texts,
             "count": st.integers(),
             "flag": st.booleans(),
             "names": st.lists(texts, max_size=2),
@@ -206,13 +218,27 @@ def turns(family):
     )
 
 
-UNESCAPED = {}
-
-
-@settings(max_examples=int(__import__("os").environ.get("N", 15)), phases=["generate"])
+@settings(max_examples=12)
 @given(data=st.data())
 def test_a_turn_is_read_back_from_its_tokens_in_any_pieces(family, data):
-    turn, sizes = data.draw(turns(family)), data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=5))
+    sizes = st.lists(st.integers(1, 9), min_size=1, max_size=5)
+    assert_read_back(family, data.draw(turns(family)), data.draw(sizes))
+
+
+def test_a_turn_with_every_awkward_piece_is_read_back(family):
+    text = " " + "".join(pieces_of(family) + tokens_for(family)) + "\n"
+    arguments = {
+        "text": text,
+        "count": -7,
+        "flag": False,
+        "names": [text, "007"],
+        "more": {"k": [None, text]},
+    }
+    assert_read_back(family, Turn("Hm.", "So.", [("find", arguments)]), [1, 3])
+    assert_read_back(family, Turn(calls=[("find", {"text": "007"})]), [2])
+
+
+def assert_read_back(family, turn, sizes):
     template, form = family.template, family.template.reply_format
     if turn.calls and not template.tool_support.shows_calls_beside_text_and_reasoning:
         turn = turn._replace(content="")
