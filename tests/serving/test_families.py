@@ -34,12 +34,13 @@ def model(tmp_path):
         ("gemma4", "<|channel>thought\nHm.\n<channel|>Paris.", THINKING),
         ("mistral_medium_3_5", "[THINK]Hm.[/THINK]Paris.", {}),
         ("qwen3_5_think", "Hm.\n</think>\n\nParis.", {}),
-        ("phi3", "<think>\nHm.\n</think>\n\nParis.", {}),
+        ("phi4_mini_reasoning", "<think>\nHm.\n</think>\n\nParis.", {}),
         ("qwen3_coder", "<seed:think>Hm.</seed:think>Paris.", {}),
     ],
 )
 async def test_reasoning_comes_apart_from_the_answer(model, template, script, fields):
-    assert await answer(*model(template), script, tools=[], **fields) == ("stop", "Paris.", [], "Hm.")
+    found = await answer(*model(template, ["<seed:think>", "</seed:think>"]), script, tools=[], **fields)
+    assert found == ("stop", "Paris.", [], "Hm.")
 
 
 async def test_granites_response_tags_are_no_content(model):
@@ -105,3 +106,23 @@ async def test_a_format_that_cannot_be_read_never_glues_its_parts(model):
     script = "<|mind|>Hm.<|mouth|>Paris."
     _, content, _, _ = await answer(*model("unknown", ["<|mind|>", "<|mouth|>"]), script, tools=[])
     assert content == "Hm.<|mouth|>Paris."
+
+
+@pytest.mark.parametrize("named", ["plain", "hermes"])
+async def test_a_format_that_is_named_wrongly_glues_nothing_either(model, named):
+    async with scripted(*model("gptoss"), HARMONY_THOUGHT, reply_format=named) as served:
+        reply = await served.completions.create(model="m", messages=HI)
+    assert reply.choices[0].message.content == "analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+async def test_the_tags_of_another_family_are_content(model):
+    assert (await answer(*model("smollm2"), "[THINK] twice"))[1] == "[THINK] twice"
+
+
+async def test_no_effort_is_named_as_ignored_where_a_template_would_only_print_it(model):
+    async with scripted(*model("gptoss")) as served:
+        reply = await served.completions.with_raw_response.create(
+            model="m", messages=HI, reasoning_effort="none"
+        )
+    assert reply.headers["x-partywall-ignored"] == "reasoning_effort"
+    assert "Reasoning: medium" in served.prompt

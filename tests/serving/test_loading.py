@@ -77,6 +77,8 @@ def test_a_format_that_cannot_be_read_is_said_and_the_config_may_name_one(load):
     files = {"chat_template.jinja": TEMPLATES["unknown"]}
     assert "can't be read" in _replies(load(files).template)
     assert _replies(load(files, reply_format="glm").template) == "replies are read as glm"
+    mistaken = load({"chat_template.jinja": real_template("gptoss")}, reply_format="glm")
+    assert _replies(mistaken.template).endswith("though its template shows harmony")
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,9 @@ class Scripted:
 
     def served_as(self, name, template, **config):
         config = ModelConfig(source=name, **config)
-        template = ChatTemplate(TEMPLATES.get(template, template), self.tokenizer)
+        template = ChatTemplate(
+            TEMPLATES.get(template, template), self.tokenizer, reply_format=config.reply_format
+        )
         return ServedGenerator(
             config=config, revision="", tokenizer=self.tokenizer, backend=self, template=template
         )

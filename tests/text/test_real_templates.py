@@ -1,6 +1,7 @@
 """Every chat template that the trl package ships: its prompts, and its replies read back."""
 
 import json
+import re
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -83,7 +84,7 @@ def test_the_package_still_ships_its_templates():
 
 
 def test_its_format_is_found_and_its_tokens_are_all_traced(family):
-    assert family.template.readable_format
+    assert family.template.found_format
     assert family.template.lost_token() is None
 
 
@@ -168,6 +169,19 @@ def test_no_text_in_any_field_becomes_a_control_token(family):
     assert all(part in prompt for part in ("user1", "user2", "result0", "result1", "x[0]"))
 
 
+def test_text_beside_calls_and_broken_arguments_are_shown_and_the_reply_is_left_open(family):
+    def prompt(*texts):
+        messages = [said("user", "Hi")]
+        for text in texts:
+            messages += [said("assistant", text, tool_calls=[call("find", '{"text": "cut')])]
+            messages += [said("tool", "Result", tool_call_id="abcdefghi")]
+        return family.tokenizer.decode(family.template.encode(messages, tools=TOOLS).ids)
+
+    with_texts = prompt("Text1", "Text2")
+    assert re.findall(r"Text\d|cut\b", with_texts)[-4:] == ["Text1", "cut", "Text2", "cut"]
+    assert with_texts.rpartition("Result")[2] == prompt("", "").rpartition("Result")[2]
+
+
 @pytest.mark.parametrize("place", [0, 1, 2])
 def test_a_developer_message_is_shown_or_refused_but_never_dropped(family, place):
     messages = [said("user", "a"), said("assistant", "b"), said("user", "c")]
@@ -240,7 +254,8 @@ def test_a_turn_with_every_awkward_piece_is_read_back(family):
 
 def assert_read_back(family, turn, sizes):
     template, form = family.template, family.template.reply_format
-    if turn.calls and not template.tool_support.shows_calls_beside_text_and_reasoning:
+    support = template.tool_support
+    if turn.calls and not (support.shows_calls_beside_text and support.shows_calls_beside_text_and_reasoning):
         turn = turn._replace(content="")
     if not (turn.content or turn.calls):
         turn = turn._replace(content="Soz")
@@ -259,12 +274,15 @@ def assert_read_back(family, turn, sizes):
     ends = {family.tokenizer.token_id(token) for token in (*TURN_ENDS, *form.end_tokens)}
     ends |= {family.tokenizer.token_id("<|end|>")} if family.name.startswith("phi") else set()
     reply = history[len(shared) :]
+    begun = template.begun(Tokens.from_ids(shared))
+    if reply[0] == family.tokenizer.token_id("</think>") and not begun:
+        reply = reply[1:]  # DeepSeek V3.1's history closes reasoning that only its prompt opens
     reply = reply[: next((place for place, token in enumerate(reply) if token in ends), None)]
     reader = ReplyReader(
         form,
         {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS},
         family.tokens,
-        begun=template.begun(Tokens.from_ids(shared)),
+        begun=begun,
     )
     output, pieces, rest = OutputText(family.tokenizer.vocabulary), [], reply
     while rest:

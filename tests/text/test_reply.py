@@ -100,6 +100,34 @@ def test_a_call_is_whole_only_at_its_end_and_only_to_an_offered_tool(name):
     assert turn_of(reader.feed(call) + reader.finish("end_token")) == Turn(content=call)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "turn"),
+    [
+        ("qwen_xml", "So:\n```\n<function=f>\n</function>\n```\nShall I?", None),
+        ("llama3", '{"name": "f", "price": 3}', None),
+        ("gemma4", '<|tool_call>call:f{a:"b, c: d}<tool_call|>', None),
+        ("gemma4", '<|tool_call>call:f{a:"b, c: d"}', Turn(calls=[("f", {"a": "b, c: d"})])),
+        ("gemma4", "<|tool_call>call:f{b:{a:1},a:3.10}", Turn(calls=[("f", {"b": {"a": 1}, "a": "3.10"})])),
+        ("hermes", "<think> a </think>\n\n    x = 1", Turn("a", "    x = 1")),
+    ],
+)
+def test_what_only_resembles_a_format_keeps_its_meaning(name, text, turn):
+    reader = ReplyReader(FORMS[name], {"f": {"properties": {"a": {"type": "string"}}}})
+    assert turn_of(reader.feed(text) + reader.finish("end_token")) == (turn or Turn(content=text))
+
+
+def test_no_part_of_a_forced_reply_that_is_cut_among_its_calls_is_content():
+    opening, call = '{"tool_calls": [', '{"name": "f", "arguments": {}}'
+    text = f"{opening}{call},\n {call}]}}"
+    for end in range(len(opening) + 1, len(text)):
+        assert not turn_of(read(text[:end], "forced", "length")[0], str).content
+
+
+def test_a_header_that_a_stop_string_cut_is_no_content():
+    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>"
+    assert read(text, "harmony", "stop_string")[0] == [("reasoning", "Hm.")]
+
+
 @settings(max_examples=500)
 @given(noise, cuts, st.sampled_from(JSON_FORMS))
 def test_a_reply_without_a_call_loses_nothing(text, sizes, name):

@@ -8,7 +8,7 @@ from partywall.config.server import DEFAULT_DATA_DIR
 from partywall.core.backend import PROMISES
 from partywall.server import Server, Started
 from partywall.serving.catalog import Catalog, HostedChat, HostedEmbedder, ServedGenerator, ServedModel
-from partywall.text.formats import FORMATS
+from partywall.text.formats import name_of
 from partywall.text.template import ChatTemplate
 
 
@@ -56,9 +56,11 @@ def _describe(model: ServedModel, server: Server) -> Iterator[str]:
 
 
 def _replies(template: ChatTemplate) -> str:
-    for name, form in FORMATS.items():
-        if form is template.readable_format:
-            return f"replies are read as {name}"
+    used, found = template.reply_format, template.found_format
+    if found and found is not used:
+        return f"warning: replies are read as {name_of(used)}, though its template shows {name_of(found)}"
+    if found or template.named_format:
+        return f"replies are read as {name_of(used)}"
     return (
         "warning: its replies are in a format that can't be read, so tool_choice auto is refused and its "
         "control tokens are spelled out in content. If a known format fits, name it in reply_format"

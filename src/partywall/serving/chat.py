@@ -66,16 +66,17 @@ class Chat:
             return plan, fit_prompt(context, model, tokens, settings, fields.spelling("messages"))
 
         plan, prompt = await context.offload(prepare)
-        is_free = not conversation.is_structured
+        begun = "" if conversation.is_structured else template.begun(prompt.tokens)
+        is_answering = conversation.is_structured or (conversation.ending == "continue" and not begun)
         new_reader = partial(
             ReplyReader,
             plan.form,
             {tool.name: tool.parameters for tool in _shown_tools(conversation)},
             model.tokenizer.controls.aliases,
-            begun=template.begun(prompt.tokens) if is_free else "",
-            may_reason=is_free,
+            begun=begun,
+            tags=() if is_answering else template.reasoning_tags,
             parallel=conversation.parallel_tool_calls,
-            spells_hidden=template.readable_format is None,
+            spells_hidden=template.reply_format is not template.found_format,
         )
         return await generate(
             self._gate,

@@ -1,6 +1,7 @@
 """Tools, calls and results, as a template must get them to leave nothing out."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, product
@@ -36,9 +37,9 @@ PROBE_TOOL: Json = {
 }
 
 
-def probe_chat(*, calls: int = 1, **turn: str) -> list[Json]:
+def probe_chat(*, calls: int = 1, arguments: str = json.dumps(PROBE_ARGUMENTS), **turn: str) -> list[Json]:
     """A turn with calls, and their results."""
-    function = {"name": "probe_tool", "arguments": json.dumps(PROBE_ARGUMENTS)}
+    function = {"name": "probe_tool", "arguments": arguments}
     ids = [f"12345678{index}" for index in range(calls)]
     return [
         PROBE_USER,
@@ -57,6 +58,7 @@ class ToolSupport:
     shows_parallel_calls: bool = True
     shows_calls_beside_text: bool = True
     shows_calls_beside_text_and_reasoning: bool = True
+    shows_broken_arguments: bool = True
     arguments_as_text: bool = False
     no_content: str | None = ""
 
@@ -79,13 +81,16 @@ class ToolSupport:
         )
         if (support := next(filter(shows_calls, shapes), None)) is None:
             return cls(shows_tools, shows_calls=False)
-        with_text = shown(support, probe_chat(content="b"))
+        rounds = [*probe_chat(content="probe_text"), *probe_chat(content="probe_text")[1:]]
+        order = re.findall("probe_(text|value|result)", shown(support, rounds))
+        broken = probe_chat(arguments="probe_value")
         with_both = shown(support, probe_chat(content="b", reasoning_content="a"))
         return replace(
             support,
             shows_calls_without_tools=shows_calls(support, tools=[]),
             shows_parallel_calls=shows_calls(support, calls=2),
-            shows_calls_beside_text="probe_value" in with_text,
+            shows_calls_beside_text=order == ["text", "value", "result"] * 2,
+            shows_broken_arguments="probe_value" in shown(support, broken),
             shows_calls_beside_text_and_reasoning="probe_value" in with_both,
         )
 
@@ -130,7 +135,9 @@ class ToolSupport:
         if self.arguments_as_text and not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
         elif not self.arguments_as_text and isinstance(arguments, str):
-            arguments = _parsed(arguments)
+            parsed = _parsed(arguments)
+            is_shown = isinstance(parsed, dict) or self.shows_broken_arguments
+            arguments = parsed if is_shown else {"invalid_json": arguments}
         return {
             "id": call_id,
             "type": "function",

@@ -14,10 +14,10 @@ from partywall.text.formats import FORMATS, PLAIN
 from partywall.text.message_support import MessageSupport
 from partywall.text.output import OutputText
 from partywall.text.rendering import Program, Rejected
-from partywall.text.replies.format import ReplyFormat
+from partywall.text.replies.format import ReplyFormat, Span
 from partywall.text.replies.marks import Marker, spell
 from partywall.text.replies.reader import opened_by
-from partywall.text.replies.tags import TAG_MARKS, TAGS
+from partywall.text.replies.tags import TAG_MARKS, TAGS, tags_of
 from partywall.text.system_messages import SystemSupport, TemplateMessage, has_later_system_message
 from partywall.text.template_files import read_templates
 from partywall.text.tokenizer import NAMED_TOKENS, Tokenizer
@@ -46,7 +46,7 @@ class ChatTemplate:
         self._tool_program = Program(tool_use) if tool_use else self._program
         self._tokenizer = tokenizer
         self._sources = source + (tool_use or "")
-        self._named_format = reply_format
+        self.named_format = FORMATS[reply_format] if reply_format else None
         self.source = source
         self.variables = self._program.variables | self._tool_program.variables
         self.options = self.variables - _SERVERS_VARIABLES - {*NAMED_TOKENS, *tokenizer.named_tokens}
@@ -91,15 +91,17 @@ class ChatTemplate:
         return ToolSupport.probe(self._try)
 
     @cached_property
-    def readable_format(self) -> ReplyFormat | None:
+    def found_format(self) -> ReplyFormat | None:
         """None if the model learned one that we can't read."""
-        if self._named_format:
-            return FORMATS[self._named_format]
         return find_format(self._sources, self._try, self.tool_support)
 
     @property
     def reply_format(self) -> ReplyFormat:
-        return self.readable_format or PLAIN
+        return self.named_format or self.found_format or PLAIN
+
+    @cached_property
+    def reasoning_tags(self) -> tuple[Span, ...]:
+        return () if self.named_format is PLAIN else tags_of(self._sources, self._tokenizer.controls.aliases)
 
     @cached_property
     def system_support(self) -> SystemSupport:
@@ -121,7 +123,9 @@ class ChatTemplate:
         return bool(self._reasoning_closer(self._try(_HELLO)))
 
     def reads(self, option: str, value: object) -> bool:
-        """Some templates refuse a value that they don't know."""
+        """Some templates refuse a value that they don't know. Others print any, and "none" is no level."""
+        if value == "none" and "probe_level" in self._try(_HELLO, options={option: "probe_level"}):
+            return False
         return option in self.options and bool(self._try(_HELLO, options={option: value}))
 
     def folds_system_messages(self, messages: Sequence[TemplateMessage]) -> bool:

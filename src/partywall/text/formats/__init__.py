@@ -42,3 +42,7 @@ FORMATS = {
     "llama4": LLAMA_4,
     "plain": PLAIN,
 }
+
+
+def name_of(form: ReplyFormat) -> str:
+    return next(name for name, each in FORMATS.items() if each is form)

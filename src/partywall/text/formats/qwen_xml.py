@@ -19,7 +19,8 @@ QWEN_XML = ReplyFormat(
             # leave one out.
             after_value=rf"\n?</parameter>(?={SPACE}(?:{_NEXT_TAG}|[{_CLOSERS}{END}]))"
             rf"|\n(?=<parameter=|</function>{SPACE}[{_CLOSERS}{END}])",
-            closer=f"</function>|(?=[{_CLOSERS}])",
+            # With no tag on either side, and prose after it, a function is only an example.
+            closer=f"</function>(?={SPACE}(?:[{_OPENERS}{_CLOSERS}{END}]|<function=))|(?=[{_CLOSERS}])",
         ),
         first=rf"(?:[{_OPENERS}]{SPACE}|\n){_FUNCTION}",  # Qwen3-Coder often leaves out the opener
         bare=_FUNCTION,

@@ -44,19 +44,24 @@ def _types(schema: Mapping[str, Any], root: Mapping[str, Any]) -> set[str]:
     for each in _alternatives(schema, root):
         names += each["type"] if isinstance(each.get("type"), list) else [each.get("type")]
         values = [each["const"]] if "const" in each else each.get("enum")
-        names += [_TYPE_NAMES.get(type(value)) for value in values] if isinstance(values, list) else []
+        names += (
+            [_TYPE_NAMES.get(kind) for kind in set(map(type, values))] if isinstance(values, list) else []
+        )
         names += ["null"] * (each.get("nullable") is True)
     return {"number" if name == "integer" else name for name in names if isinstance(name, str)}
 
 
 def _alternatives(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The schema, and all that it combines or refers to. No one has checked that it is valid."""
-    found = [schema]
+    """The schema, and all that it combines or refers to, once each. No one has checked that it is valid."""
+    found, seen = [schema], {id(schema)}
     for each in found:
         parts = [_referred(each.get("$ref"), root)]
         for keyword in ("anyOf", "oneOf", "allOf"):
             parts += each[keyword][:MAX_SUBSCHEMAS] if isinstance(each.get(keyword), list) else []
-        found += [part for part in parts if isinstance(part, Mapping)][: MAX_SUBSCHEMAS - len(found)]
+        for part in parts:
+            if isinstance(part, Mapping) and id(part) not in seen and len(found) < MAX_SUBSCHEMAS:
+                found.append(part)
+                seen.add(id(part))
     return found
 
 

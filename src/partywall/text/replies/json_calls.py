@@ -70,7 +70,8 @@ def _write_whole(text: str, writer: ReplyWriter) -> bool:
     except Unreadable:
         return False
     name = call.get("name")
-    arguments: Any = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
+    without_any: Any = {} if call.keys() <= {"name", "type", "id"} else None  # or it is a record with a name
+    arguments = next((call[key] for key in _ARGUMENT_KEYS if key in call), without_any)
     if is_call := isinstance(name, str) and name in writer.tools and isinstance(arguments, dict | str):
         writer.call(name, arguments)
     return is_call

@@ -1,6 +1,6 @@
 """Calls whose arguments are one literal in a notation other than JSON. A call comes whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,19 +18,19 @@ class Literal:
     """What leads up to the call has opened the bracket."""
 
     brackets: Brackets
-    parse: Callable[[str], dict[str, Any]]  # takes what stands between the brackets
+    parse: Callable[[str, Mapping[str, Any]], dict[str, Any]]  # takes what they hold, and the tool's schema
 
     def read(self, scanner: Scanner, writer: ReplyWriter, name: str) -> Reading[bool]:
         text: list[str] = []
         if not (yield from self.brackets.read(scanner, text.append)):
             return False
         try:
-            writer.call(name, self.parse("".join(text[:-1])))
+            writer.call(name, self.parse("".join(text[:-1]), writer.tools[name]))
         except Unreadable:
             return False
         return True
 
 
 PYTHON_ARGUMENTS = Literal(
-    Brackets("(", ")", {'"': r'"|\\.', "'": r"'|\\."}), lambda text: from_python(f"{{{spell(text)}}}")
+    Brackets("(", ")", {'"': r'"|\\.', "'": r"'|\\."}), lambda text, _: from_python(f"{{{spell(text)}}}")
 )

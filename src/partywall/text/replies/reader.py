@@ -29,14 +29,14 @@ class ReplyReader:
         tokens: Container[str] = (),
         *,
         begun: str = "",
-        may_reason: bool = True,
+        tags: Sequence[Span] = TAGS,
         parallel: bool = True,
         spells_hidden: bool = False,
     ) -> None:
         """`tokens` spells the model's control tokens. `begun` is what the prompt has opened, as marks."""
         self._form = form
         self._calls = form.calls if tools else None
-        self._tags = TAGS if may_reason else ()
+        self._tags = tags
         self._parallel = parallel
         self._spells_hidden = spells_hidden
         self._marker = Marker(form.marks + TAG_MARKS, tokens)
@@ -46,7 +46,7 @@ class ReplyReader:
         self._is_cut = False
         self.is_reasoning = False
         self._reading = self._reply()
-        self._scan(begun)
+        self._scan(begun if tags or form.reasoning else "")
 
     @property
     def called(self) -> bool:
@@ -71,10 +71,10 @@ class ReplyReader:
         return self._writer.take()
 
     def finish(self, by: Finish) -> list[Piece]:
-        """What is still held. The start of a call is no content if the token limit cut it."""
+        """What is still held. The start of a call or a header is no content if it was cut."""
         self._scan(self._marker.flush() + END * (by == "end_token"))
         self._is_cut = by == "length"
-        if self._is_cut and has_mark(self._scanner.unread):
+        if by != "end_token" and has_mark(self._scanner.unread):
             self._scanner.unread = ""
         self._scanner.ended = True
         self._resume()
@@ -93,8 +93,7 @@ class ReplyReader:
     def _reply(self) -> Reading[None]:
         scanner, form, calls = self._scanner, self._form, self._calls
         for span in self._tags:
-            # Some templates write only the closer for a turn without reasoning, and their models follow.
-            if (yield from scanner.accept(f"{SPACE}(?:{span.opener}|(?={span.closer}))")):
+            if (yield from scanner.accept(SPACE + span.opener)):
                 yield from self._reasoning(span)
                 break
         if calls and (lead := (yield from scanner.accept(calls.bare))):
@@ -127,6 +126,8 @@ class ReplyReader:
                 yield from self._scanner.until(NEVER, len)
             lead = yield from self._scanner.accept(calls.following)
         yield from self._scanner.accept(calls.last)
+        if self._is_cut:  # on the way to another call
+            self._scanner.unread = ""
 
     def _call(self, calls: Calls, lead: Match) -> Reading[bool]:
         scanner, writer = self._scanner, self._writer
@@ -137,7 +138,7 @@ class ReplyReader:
         record = scanner.record = [lead[0]]
         is_whole = yield from calls.syntax.read(scanner, writer, name)
         scanner.record = None
-        is_dropped = self._is_cut and (name or has_mark(lead[0]))
+        is_dropped = self._is_cut and lead[0].strip()  # with no lead, it may be an answer in JSON
         if writer.begun_calls == begun_before and not is_dropped:
             writer.content("".join(record))
         return is_whole

@@ -1,10 +1,9 @@
-"""The tags around reasoning with which a reply of any format may open.
+"""The tags around reasoning with which a reply of any format may open."""
 
-A template often doesn't show them: many drop the reasoning of earlier turns without naming its tags.
-"""
+from collections.abc import Container
 
 from partywall.text.replies.format import Span
-from partywall.text.replies.marks import marks
+from partywall.text.replies.marks import marks, spell
 
 TAGS = tuple(
     Span(*marks(opener, closer))
@@ -16,3 +15,9 @@ TAGS = tuple(
     ]
 )
 TAG_MARKS = tuple(mark for span in TAGS for mark in (span.opener, span.closer))
+
+
+def tags_of(template: str, tokens: Container[str]) -> tuple[Span, ...]:
+    """Any model may write <think>: some that do have it neither as a token nor in their template."""
+    think, *others = TAGS
+    return think, *(span for span in others if spell(span.opener) in tokens or spell(span.opener) in template)

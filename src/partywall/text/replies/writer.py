@@ -1,5 +1,6 @@
 """Collects what a reply comes to: reasoning, content and calls."""
 
+import re
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -9,6 +10,8 @@ from partywall.text.replies.values import to_json
 
 Tools = Mapping[str, Mapping[str, Any]]  # each one's parameters, by its name
 Prose = Literal["reasoning", "content"]
+
+_FORMATS_SPACE = re.compile(r"(?:\s*\n)?(?: (?=\S))?")  # blank lines and a lone space, but no indentation
 
 
 class Piece(NamedTuple):
@@ -68,15 +71,15 @@ class ReplyWriter:
         self.end_call()
 
     def finish(self) -> None:
-        if self._space.isspace() and not self.begun_calls:
+        if self._space.isspace() and not (self.begun_calls or self._at_delimiter):
             self._pieces.append(Piece("content", self._space))
 
     def _prose(self, kind: Prose, text: str) -> None:
-        if self._at_delimiter:
-            text = text.lstrip()
         if words := text.rstrip():
-            before = "\n" if self._at_delimiter and kind in self._kinds_written else self._space
-            self._pieces.append(Piece(kind, before + words))
+            shown = self._space + words
+            if self._at_delimiter:
+                shown = "\n" * (kind in self._kinds_written) + _FORMATS_SPACE.sub("", shown, count=1)
+            self._pieces.append(Piece(kind, shown))
             self._space, self._at_delimiter = "", False
             self._kinds_written.add(kind)
         self._space += text[len(words) :]
