@@ -1,4 +1,4 @@
-"""Workers for the tests of zeroing."""
+"""Workers that watch the zeroing, skip it, or fail."""
 
 import json
 import os
@@ -13,6 +13,13 @@ class ForgetfulWorker(CPUWorker):
     def execute_model(self, plan):
         plan.new_block_ids_to_zero = None
         return super().execute_model(plan)
+
+
+class CrashingWorker(CPUWorker):
+    """Fails in the first step, as a GPU that has no memory left would."""
+
+    def execute_model(self, plan):
+        raise RuntimeError("out of memory")
 
 
 class InspectedWorker(CPUWorker):

@@ -42,6 +42,13 @@ def test_a_sound_replica_passes(settings):
     assert replica.engine.ledger.sizes()["pinned"]
 
 
+@pytest.mark.parametrize("settings", [SETTINGS, Settings()], ids=["declared", "none declared"])
+def test_a_made_up_prefix_is_disclosed(settings):
+    replica = Replica(settings)
+    *_, tax = check_promises(replica, settings, replica.engine.configure)
+    assert ("made up" in tax.evidence) == (not settings.prefixes)
+
+
 @pytest.mark.parametrize(
     ("fault", "broken"),
     [

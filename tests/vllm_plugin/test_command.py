@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ import pytest
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from partywall.cli import vllm as launcher
+from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
 from partywall.vllm_plugin.settings import Handover, Settings
 from partywall.vllm_plugin.support import SCHEDULER, WORKER_EXTENSION
@@ -124,6 +127,7 @@ while True:
         (["--check"], {}, "refused by the scheduler"),
         ([], {"models": [CHAT, CHAT | {"name": "second"}]}, "give --model one of"),
         ([], {"models": [CHAT | {"shared_prefixes": [{"tokens": [13]}]}]}, "outside this model's 0 to 12"),
+        ([], {"models": [CHAT | {"reply_format": "morse"}]}, "reply_format can't be 'morse'"),
         (["--", "--scheduler_cls=x"], {}, "sets --scheduler-cls itself"),
         (["--", "serve", "x"], {}, "comes from the config file"),
     ],
@@ -133,6 +137,25 @@ def test_a_mistake_ends_in_one_line(launch, args, setup, message):
     (line,) = process.communicate()[1].splitlines()
     assert message in line
     assert process.returncode == 2
+
+
+@pytest.mark.parametrize("reaped", [False, True])
+def test_a_server_that_outlives_its_engine_is_ended(reaped, tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "REFRESH_SECONDS", 0)
+    monkeypatch.setattr(launcher, "EXIT_SECONDS", 0)
+    handover = Handover(tmp_path)
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as server,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as engine,
+    ):
+        handover.report_engine(engine.pid)
+        assert launcher._still_runs(server, handover)
+        engine.kill()
+        os.waitid(os.P_PID, engine.pid, os.WEXITED | (0 if reaped else os.WNOWAIT))
+        with pytest.raises(SetupError, match="engine died"):
+            launcher._still_runs(server, handover)
+        assert server.wait() == -signal.SIGKILL
+        assert not launcher._still_runs(server, handover)
 
 
 def test_settings_are_read_once_for_each_writing(tmp_path):

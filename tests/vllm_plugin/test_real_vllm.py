@@ -59,6 +59,14 @@ def test_a_worker_that_skips_the_zeroing_costs_p4_and_nothing_else(tmp_path):
         assert cached(replica.complete(salt("globex"), [*COMMON, 1])) == 2 * PAGE
 
 
+def test_a_worker_that_fails_in_the_plugins_own_request_stops_the_replica(tmp_path):
+    flags = [*FLAGS, "--port", "0", "--worker-cls", f"{WORKERS}.CrashingWorker"]
+    arguments = command(tmp_path, model(), *flags, blocks=POOL)
+    result = subprocess.run(arguments, env=environment(), capture_output=True, text=True)
+    assert "out of memory" in result.stdout + result.stderr
+    assert result.returncode != 0
+
+
 def test_a_kv_connector_is_refused_in_the_last_line(tmp_path):
     connector = {
         "kv_connector": "ExampleConnector",

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from partywall.config.models import ModelConfig
 
 REFRESH_SECONDS = 2.0  # how long after midnight a prefix may still hold yesterday's date
+EXIT_SECONDS = 30.0  # how long vLLM's server may outlive its engine
 
 _PLUGIN_FLAGS = {"--scheduler-cls": SCHEDULER, "--worker-extension-cls": WORKER_EXTENSION}
 
@@ -130,7 +131,7 @@ def _settings_source(model: "ModelConfig", checkpoint: "Checkpoint") -> Callable
     from partywall.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(checkpoint)
-    template = ChatTemplate.load(checkpoint, tokenizer)
+    template = ChatTemplate.load(checkpoint, tokenizer, model.reply_format)
     declared = [DeclaredPrefix(prefix, tokenizer, template) for prefix in model.shared_prefixes]
 
     def encode() -> Settings:
@@ -139,7 +140,7 @@ def _settings_source(model: "ModelConfig", checkpoint: "Checkpoint") -> Callable
     first = encode()
     try:
         for prefix in first.prefixes:
-            check_ids(prefix.ids, checkpoint.text_config.get("vocab_size", 2**32), "a shared prefix")
+            check_ids(prefix.ids, checkpoint.vocab_size or 2**32, "a shared prefix")
     except InvalidRequest as error:
         raise SetupError(str(error)) from None
     return encode if template and "strftime_now" in template.source else lambda: first
@@ -149,7 +150,7 @@ def _supervise(arguments: Sequence[str], folder: Path, current_settings: Callabl
     handover = Handover(folder)
     handover.write(settings := current_settings())
     with _running_vllm(arguments, folder) as vllm:
-        while _still_runs(vllm):
+        while _still_runs(vllm, handover):
             if (latest := current_settings()) != settings:
                 handover.write(settings := latest)
     return vllm.returncode if vllm.returncode >= 0 else 128 - vllm.returncode
@@ -162,7 +163,7 @@ def _check(arguments: Sequence[str], folder: Path, settings: Settings) -> int:
     handover.write(settings)
     with _running_vllm([*arguments, *replica.flags], folder, stdout=sys.stderr) as vllm:
         while not replica.is_up():
-            if not _still_runs(vllm):
+            if not _still_runs(vllm, handover):
                 raise handover.refusal() or SetupError("vLLM stopped before the check: see its log above")
         results = check_promises(replica, settings, handover.write)
     for result in results:
@@ -189,9 +190,29 @@ def _running_vllm(
         raise refusal
 
 
-def _still_runs(process: "subprocess.Popen[bytes]") -> bool:
+def _still_runs(vllm: "subprocess.Popen[bytes]", handover: Handover) -> bool:
+    """The plug-in's own requests run while the server starts. If one kills the engine, the server hangs."""
+    engine = handover.engine()
+    if engine is None or _is_alive(engine):
+        return not _ends_within(vllm, REFRESH_SECONDS)
+    if _ends_within(vllm, EXIT_SECONDS):
+        return False
+    vllm.kill()
+    raise SetupError("vLLM's engine died: see its log above")
+
+
+def _is_alive(pid: int) -> bool:
+    import psutil
+
     try:
-        process.wait(REFRESH_SECONDS)
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
+    try:
+        process.wait(seconds)
     except subprocess.TimeoutExpired:
-        return True
-    return False
+        return False
+    return True

@@ -89,7 +89,7 @@ def check_promises(
     if window < page + 2:
         raise SetupError(f"a window of {window} tokens has no room for a page of {page}: raise max_model_len")
     prefixes = [prefix for prefix in settings.prefixes if len(prefix.ids) >= page]
-    if not prefixes:
+    if made_up := not prefixes:
         prefixes = [SharedPrefix(tuple(_text(page)))]
         declare(replace(settings, prefixes=tuple(prefixes)))
 
@@ -104,6 +104,8 @@ def check_promises(
     content = f"a scope hit {own} tokens of its own prompt, and another scope hit {foreign} of it"
     state = f"a tenant hit {own} tokens before another sent {flooded}, twice the pool, and {kept} after"
     tax = f"new scopes missed {missed} tokens of the prefixes before a flood, and {missed_later} after"
+    if made_up:
+        tax += f"; the prefix was made up, since none in the config fills a page of {page} tokens"
     if not own:
         content += ": give the pool more memory, or lower working_share"
     results = {

@@ -1,5 +1,6 @@
 """vLLM's own scheduler, with a ledger consulted as a request arrives, starts and ends."""
 
+import os
 import secrets
 import time
 from typing import Any
@@ -57,6 +58,7 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
             if stage is None and not is_tested(vllm.__version__):
                 rehearse(self, args, kwargs)
                 logger.warning("partywall: vLLM %s was not tested, but passed a rehearsal", vllm.__version__)
+        self._handover.report_engine(os.getpid())
         self._announce()
         self._findings: Findings | None = None
         if isinstance(self.ledger, Ledger):

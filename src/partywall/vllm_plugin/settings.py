@@ -25,6 +25,7 @@ class Handover:
         self._folder = folder
         self._settings = folder / "settings.json"
         self._refusal = folder / "refusal.txt"
+        self._engine = folder / "engine.pid"
         self._seen: tuple[int, int] | None = None
 
     @classmethod
@@ -59,6 +60,13 @@ class Handover:
 
     def refusal(self) -> SetupError | None:
         return SetupError(self._refusal.read_text()) if self._refusal.exists() else None
+
+    def report_engine(self, pid: int) -> None:
+        _write_whole(self._engine, str(pid))
+
+    def engine(self) -> int | None:
+        """The process that the scheduler runs in, once it has started."""
+        return int(self._engine.read_text()) if self._engine.exists() else None
 
     def report_zeroing(self, rank: int, finding: str) -> None:
         _write_whole(self._folder / f"zeroing-{rank}.txt", finding)
