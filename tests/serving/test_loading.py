@@ -60,6 +60,13 @@ def test_a_processors_template_is_used_where_there_is_no_other(load):
     assert prompt(load({"chat_template.json": {"chat_template": PLAIN}})) == "plain Hi"
 
 
+def test_a_template_saved_on_windows_reads_like_a_clean_one(load, tmp_path):
+    assert prompt(load({"chat_template.jinja": f"\ufeff{PLAIN}\r\n!"})) == "plain Hi\n!"
+    (tmp_path / "chat_template.jinja").write_text(PLAIN, "utf-16")
+    with pytest.raises(SetupError, match="is not UTF-8"):
+        load({})
+
+
 def test_a_template_gets_the_tokens_that_its_tokenizer_names(load):
     settings = {"extra_special_tokens": {"eot_token": "<|eot|>"}, "chat_template": "{{ eot_token }}"}
     model = load({"tokenizer_config.json": settings})
