@@ -1,4 +1,6 @@
 # A gateway in front of two vLLM replicas, each on its own GPU. See docs/deployment.md.
+# To try the promises on a GPU before its replica is up:
+#   docker compose run --build --rm vllm-0 --config /etc/partywall/partywall.yaml --check
 name: partywall
 
 x-replica: &replica
