@@ -7,8 +7,8 @@ COPY pyproject.toml README.md LICENSE ./
 COPY src src
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel .
 
-# The plug-in refuses any other version.
-FROM vllm/vllm-openai:v0.32.0 AS vllm
+# The newest release that the plug-in was tested with.
+FROM vllm/vllm-openai:v0.36.0 AS vllm
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     uv pip install --system --no-cache /wheel/*.whl
 ENTRYPOINT ["partywall", "vllm"]
