@@ -43,7 +43,7 @@ def write_decoder(folder, family="Llama", dtype="float32", shard_size="1GB", tem
     }
     torch.manual_seed(0)
     model_class = getattr(transformers, f"{family}ForCausalLM")
-    model = model_class(getattr(transformers, f"{family}Config")(**sizes | settings))
+    model = model_class(model_class.config_class(**sizes | settings))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start at 1 and biases at 0, which would hide one that is skipped

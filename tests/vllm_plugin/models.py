@@ -1,6 +1,6 @@
 """A tiny random checkpoint for each kind of cache, in sizes that vLLM's CPU kernels accept."""
 
-from tests.support.decoders import write_decoder
+from tests.support.decoders import VOCABULARY, write_decoder
 
 WINDOW = 2048
 _SIZES = {
@@ -12,6 +12,15 @@ _SIZES = {
     "max_position_embeddings": WINDOW,
     "initializer_range": 0.08,
 }
+_GEMMA_4 = {
+    "sliding_window": 64,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 64,
+    "global_head_dim": 128,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 32,
+}
 KINDS = {
     "full": ("Llama", {}),
     "sliding": (
@@ -19,6 +28,8 @@ KINDS = {
         {"sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]},
     ),
     "all-sliding": ("Mistral", {"sliding_window": 64}),
+    "mixed-heads": ("Gemma4", _GEMMA_4),
+    "borrowed-keys": ("Gemma4", _GEMMA_4 | {"num_kv_shared_layers": 2}),
     "mla": (
         "DeepseekV3",
         {

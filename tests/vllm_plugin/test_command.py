@@ -129,6 +129,7 @@ while True:
         ([], {"models": [CHAT | {"shared_prefixes": [{"tokens": [13]}]}]}, "outside this model's 0 to 12"),
         ([], {"models": [CHAT | {"reply_format": "morse"}]}, "reply_format can't be 'morse'"),
         (["--", "--scheduler_cls=x"], {}, "sets --scheduler-cls itself"),
+        (["--check", "--", "--ssl_keyfile=k"], {}, "drop --ssl-keyfile"),
         (["--", "serve", "x"], {}, "comes from the config file"),
     ],
 )

@@ -31,6 +31,8 @@ CASES = {
     "sliding-in-groups": Case("sliding", "P1 P5 P6", flags=("--no-disable-hybrid-kv-cache-manager",)),
     # The CPU worker of 0.32 zeroes only full-attention layers, and the read-back must notice.
     "all-sliding": Case("all-sliding", "P1 P2 P5 P6"),
+    "mixed-heads": Case("mixed-heads", "P1 P2 P5 P6"),
+    "borrowed-keys": Case("borrowed-keys", "P1 P5 P6"),
     "mla": Case("mla", "P1 P2 P4 P5 P6", "bfloat16"),
     "hybrid": Case("hybrid", "P1 P5 P6", "bfloat16"),
 }

@@ -144,9 +144,14 @@ def test_each_family_gets_the_flags_that_it_needs(family, flags):
     import transformers
 
     config = getattr(transformers, f"{family}Config")().to_dict()
-    assert flags_for(config | config.get("text_config", {})) == flags.split()
+    assert flags_for(config | config.get("text_config", {}), "0.32.0") == flags.split()
 
 
 @pytest.mark.parametrize("states", [{"mamba_d_state": 16}, {"layer_types": ["conv", "sliding_attention"]}])
 def test_a_hybrid_with_a_window_keeps_its_groups(states):
-    assert flags_for({"sliding_window": 512, **states}) == []
+    assert flags_for({"sliding_window": 512, **states}, "0.32.0") == []
+
+
+@pytest.mark.parametrize(("version", "one_group"), [("0.33.0", False), ("0.34.0+cpu", True)])
+def test_layers_that_borrow_keys_keep_their_groups_where_vllm_needs_that(version, one_group):
+    assert bool(flags_for({"sliding_window": 512, "num_kv_shared_layers": 2}, version)) == one_group

@@ -51,10 +51,10 @@ def command(
     from partywall.config.loading import load_config
 
     chosen = _choose(load_config(config).models, model, config)
-    _check_arguments(args or [])
-    _check_installed()
+    _check_arguments(args or [], check)
+    version = _installed_version()
     checkpoint = find_checkpoint(chosen.source, chosen.revision, weights=False)
-    arguments = _vllm_arguments(chosen, checkpoint, args or [])
+    arguments = _vllm_arguments(chosen, flags_for(checkpoint.text_config, version), args or [])
     current_settings = _settings_source(chosen, checkpoint)
     with tempfile.TemporaryDirectory(prefix="partywall-vllm-") as folder:
         if check:
@@ -82,16 +82,20 @@ def _flag_names(args: Sequence[str]) -> set[str]:
     return {arg.partition("=")[0].replace("_", "-").replace("--no-", "--") for arg in args}
 
 
-def _check_arguments(args: Sequence[str]) -> None:
+def _check_arguments(args: Sequence[str], check: bool) -> None:
     if args and not args[0].startswith("-"):
         raise SetupError(
             f"the model comes from the config file: drop {args[0]!r}, and give only flags after --"
         )
     if taken := sorted(_flag_names(args) & _PLUGIN_FLAGS.keys()):
         raise SetupError(f"the plug-in sets {taken[0]} itself: drop it")
+    if check and (
+        found := sorted(flag for flag in _flag_names(args) if flag.startswith(("--ssl-", "--uds")))
+    ):
+        raise SetupError(f"--check reaches its replica over plain HTTP on loopback: drop {found[0]}")
 
 
-def _vllm_arguments(model: "ModelConfig", checkpoint: "Checkpoint", args: Sequence[str]) -> list[str]:
+def _vllm_arguments(model: "ModelConfig", needed: Sequence[str], args: Sequence[str]) -> list[str]:
     given = _flag_names(args)
     defaults = {
         # vLLM would listen on every interface, and whoever reaches it can claim to be any tenant.
@@ -109,18 +113,20 @@ def _vllm_arguments(model: "ModelConfig", checkpoint: "Checkpoint", args: Sequen
             if values and flag not in given
             for part in (flag, *values)
         ),
-        *(flag for flag in flags_for(checkpoint.text_config) if flag not in given),
+        *(flag for flag in needed if flag not in given),
         *args,
         "--enable-prompt-tokens-details",
         *(part for flag in _PLUGIN_FLAGS.items() for part in flag),
     ]
 
 
-def _check_installed() -> None:
+def _installed_version() -> str:
     try:
-        check_version(importlib.metadata.version("vllm"))
+        version = importlib.metadata.version("vllm")
     except importlib.metadata.PackageNotFoundError:
         raise SetupError(f"vLLM is not installed beside partywall: {INSTALL_ADVICE}") from None
+    check_version(version)
+    return version
 
 
 def _settings_source(model: "ModelConfig", checkpoint: "Checkpoint") -> Callable[[], Settings]:

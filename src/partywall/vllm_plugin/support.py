@@ -36,13 +36,13 @@ def is_tested(version: str) -> bool:
 
 def check_version(version: str) -> None:
     """Refuses what is too old. The scheduler rehearses on any other release that was not tested."""
-    if _release(version) < _release(TESTED_VERSIONS[0]):
+    if release_of(version) < release_of(TESTED_VERSIONS[0]):
         raise SetupError(
             f"the plug-in needs vLLM {TESTED_VERSIONS[0]} or newer, and this is {version}: {INSTALL_ADVICE}"
         )
 
 
-def _release(version: str) -> list[int]:
+def release_of(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 

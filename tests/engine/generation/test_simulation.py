@@ -34,7 +34,7 @@ PREFIX_SETS = [
     [SharedPrefix((*GLOBAL[:4], 6, 6, 6, 6, 7, 7, 7, 7, 7, 7, 7, 7), frozenset({"a", "b"}))],
     [],
 ]
-VOCABULARY = SimpleNamespace(visible=lambda token: b"x", opens_with_space=False)
+VOCABULARY = SimpleNamespace(visible=lambda token: b"x", controls={}, opens_with_space=False)
 
 
 class Simulation:
