@@ -8,6 +8,15 @@ CHATML = (
 )
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 259  # the controls, then one token for each byte
+QWEN3_NEXT = {  # as Qwen3.5: Gated DeltaNet and attention
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
 
 
 def write_tokenizer(folder, template=CHATML, controls=CONTROLS):

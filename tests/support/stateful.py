@@ -3,6 +3,7 @@
 import shutil
 
 from partywall.checkpoint.hub import find_checkpoint
+from tests.support.decoders import QWEN3_NEXT
 from tests.support.server import CHAT_MODEL
 
 _SIZES = {
@@ -23,19 +24,7 @@ _FAMILIES = {
         "Gemma3Text",
         {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128},
     ),
-    # As Qwen3.5: Gated DeltaNet and attention.
-    "hybrid": (
-        "Qwen3Next",
-        {
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 2,
-            "num_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 128,
-            "shared_expert_intermediate_size": 128,
-        },
-    ),
+    "hybrid": ("Qwen3Next", QWEN3_NEXT),
 }
 
 

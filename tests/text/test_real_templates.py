@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from itertools import takewhile
 
 import pytest
 import transformers
@@ -18,6 +17,7 @@ from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
 from tests.support.families import REAL_NAMES, byte_tokenizer, real_template, tokens_of, tool
 from tests.support.replies import Turn, turn_of
+from tests.support.stand_in import common_length
 
 MEMBERS = {
     "text": {"type": "string", "description": "a"},
@@ -267,9 +267,7 @@ def assert_read_back(family, turn, sizes):
     options = THINKING if turn.reasoning else NOT_THINKING
     prompt = template.encode(chat[:1], tools=TOOLS, options=options).ids
     history = template.encode(chat, tools=TOOLS, options=options, add_generation_prompt=False).ids
-    shared = [
-        token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(prompt, history, strict=False))
-    ]
+    shared = prompt[: common_length(prompt, history)]
 
     ends = {family.tokenizer.token_id(token) for token in (*TURN_ENDS, *form.end_tokens)}
     ends |= {family.tokenizer.token_id("<|end|>")} if family.name.startswith("phi") else set()

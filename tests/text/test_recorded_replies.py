@@ -4,9 +4,7 @@ from canitoolcall import checks, fixtures
 from canitoolcall.results import Observation, ParsedToolCall, ParseResult, Status
 
 from partywall.text.formats import FORMATS
-from partywall.text.replies.marks import Marker
-from partywall.text.replies.reader import ReplyReader, opened_by
-from partywall.text.replies.tags import TAG_MARKS
+from partywall.text.replies.reader import ReplyReader, marker_for, opened_by
 from tests.support.replies import turn_of
 
 FAMILIES = fixtures.load_families()
@@ -72,7 +70,7 @@ def parse(fixture, size):
         model.default_generation_prompt if fixture.generation_prompt is None else fixture.generation_prompt
     )
     tools = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in fixture.tools}
-    begun = opened_by(Marker(form.marks + TAG_MARKS, ()).feed(prompt or ""), form)
+    begun = opened_by(marker_for(form).feed(prompt or ""), form)
     reader, text = ReplyReader(form, tools, begun=begun), fixture.raw_output
     pieces = [piece for at in range(0, len(text), size) for piece in reader.feed(text[at : at + size])]
     turn = turn_of(pieces + reader.finish("length" if "truncated" in fixture.tags else "end_token"), str)

@@ -1,6 +1,6 @@
 """A tiny random checkpoint for each kind of cache, in sizes that vLLM's CPU kernels accept."""
 
-from tests.support.decoders import VOCABULARY, write_decoder
+from tests.support.decoders import QWEN3_NEXT, VOCABULARY, write_decoder
 
 WINDOW = 2048
 _SIZES = {
@@ -40,19 +40,7 @@ KINDS = {
             "n_routed_experts": 8,
         },
     ),
-    "hybrid": (
-        "Qwen3Next",
-        {
-            "layer_types": ["linear_attention", "full_attention"],
-            "head_dim": 128,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 2,
-            "num_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 128,
-            "shared_expert_intermediate_size": 128,
-        },
-    ),
+    "hybrid": ("Qwen3Next", QWEN3_NEXT | {"head_dim": 128}),
 }
 
 

@@ -1,6 +1,5 @@
 """Tools, calls and results, as a template must get them to leave nothing out."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +9,9 @@ from typing import Any, Self
 import orjson
 
 from partywall.text.replies.format import ReplyFormat
-from partywall.text.spelled_tools import spell_out
+from partywall.text.replies.values import to_json
+from partywall.text.spelled_tools import Json, spell_out
 
-Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json]], str]
 """Takes messages and tools, and gives "" if the template refuses them."""
 
@@ -37,7 +36,7 @@ PROBE_TOOL: Json = {
 }
 
 
-def probe_chat(*, calls: int = 1, arguments: str = json.dumps(PROBE_ARGUMENTS), **turn: str) -> list[Json]:
+def probe_chat(*, calls: int = 1, arguments: str = to_json(PROBE_ARGUMENTS), **turn: str) -> list[Json]:
     """A turn with calls, and their results."""
     function = {"name": "probe_tool", "arguments": arguments}
     ids = [f"12345678{index}" for index in range(calls)]
@@ -133,7 +132,7 @@ class ToolSupport:
     def _call(self, call_id: str, function: Mapping[str, Any]) -> Json:
         arguments = function["arguments"] or "{}"
         if self.arguments_as_text and not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
+            arguments = to_json(arguments)
         elif not self.arguments_as_text and isinstance(arguments, str):
             parsed = _parsed(arguments)
             is_shown = isinstance(parsed, dict) or self.shows_broken_arguments

@@ -7,9 +7,7 @@ from partywall.text.calls import PROBE_ARGUMENTS, PROBE_TOOL, PROBE_USER, Render
 from partywall.text.formats import FORMATS
 from partywall.text.formats.hermes import HERMES
 from partywall.text.replies.format import ReplyFormat
-from partywall.text.replies.marks import Marker
-from partywall.text.replies.reader import ReplyReader, opened_by
-from partywall.text.replies.tags import TAG_MARKS
+from partywall.text.replies.reader import ReplyReader, marker_for, opened_by
 from partywall.text.replies.values import Unreadable, from_json
 from partywall.text.replies.writer import Piece
 
@@ -46,7 +44,7 @@ def _reads_reasoning(form: ReplyFormat, render: Render) -> bool:
 def _read_turn(form: ReplyFormat, prompt: str, history: str) -> list[Piece]:
     """A prompt often ends with a tag that the same turn doesn't have once it is history."""
     shared = _HALF_A_TAG.sub("", commonprefix([prompt, history]))  # noqa: RUF071  (these are no paths)
-    begun = opened_by(Marker(form.marks + TAG_MARKS, ()).feed(shared), form)
+    begun = opened_by(marker_for(form).feed(shared), form)
     tools = {"probe_tool": PROBE_TOOL["function"]["parameters"]}
     reader = ReplyReader(form, tools, begun=begun, parallel=False)
     return reader.feed(history[len(shared) :]) + reader.finish("end_token")

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
-from partywall.text.schemas import Schema, children, subschemas
+from partywall.text.schemas import Schema, children, listed, pointed_at, subschemas
 
 _FORMATS = (*("date-time", "time", "date", "duration"), *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"))
 _LOOK_AROUND_OR_BACKREFERENCE = re.compile(r"\(\?<?[=!]|\\[1-9kbB]")
@@ -37,7 +36,7 @@ def make_enforceable(schema: Schema, root: str) -> bool:
 def may_have_too_few_members(schema: Schema) -> bool:
     """A grammar counts members as they are written, and would take one name twice for two."""
     return any(
-        isinstance(least := part.get("minProperties"), int) and least > 1 + len(_listed(part, "required"))
+        isinstance(least := part.get("minProperties"), int) and least > 1 + len(listed(part, "required"))
         for part in subschemas(schema)
     )
 
@@ -96,10 +95,10 @@ class _Branches:
         if not unenforceable or id(self._schema) in unenforceable:
             return False
         # Less of one branch of a oneOf would hide its overlap with another.
-        kept_whole = self._reached_from([branch for part in self._parts for branch in _listed(part, "oneOf")])
+        kept_whole = self._reached_from([branch for part in self._parts for branch in listed(part, "oneOf")])
         dropped = False
         for part in self._parts:
-            branches = _listed(part, "anyOf")
+            branches = listed(part, "anyOf")
             kept = [branch for branch in branches if id(branch) not in unenforceable]
             if 0 < len(kept) < len(branches) and id(part) not in kept_whole:
                 part["anyOf"], dropped = kept, True
@@ -116,7 +115,7 @@ class _Branches:
         for part in self._parts:
             for other in self._needs(part):
                 needed_by.setdefault(id(other), []).append(part)
-            branches = _listed(part, "anyOf")
+            branches = listed(part, "anyOf")
             branch_of |= {id(branch): part for branch in branches}
             branches_left[id(part)] = len(branches)
         found: set[int] = set()
@@ -136,7 +135,7 @@ class _Branches:
         while pending:
             if isinstance(part := pending.pop(), dict) and id(part) not in reached:
                 reached.add(id(part))
-                pending += [*self._needs(part), *_listed(part, "anyOf")]
+                pending += [*self._needs(part), *listed(part, "anyOf")]
         return reached
 
     def _needs(self, part: Schema) -> Iterator[object]:
@@ -144,21 +143,4 @@ class _Branches:
         optional = ("anyOf", "$defs", "definitions")
         yield from children({keyword: value for keyword, value in part.items() if keyword not in optional})
         if "$ref" in part:
-            yield _pointed_at(self._schema, part["$ref"].removeprefix(self._root))
-
-
-def _pointed_at(value: Any, pointer: str) -> object:
-    """None if there is nothing there, which the compiler will say."""
-    try:
-        for step in unquote(pointer).split("/")[1:]:
-            value = value[
-                int(step) if isinstance(value, list) else step.replace("~1", "/").replace("~0", "~")
-            ]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return value
-
-
-def _listed(part: Schema, keyword: str) -> list[Any]:
-    value = part.get(keyword)
-    return value if isinstance(value, list) else []
+            yield pointed_at(self._schema, part["$ref"].removeprefix(self._root))

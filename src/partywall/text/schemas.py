@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 import orjson
 
@@ -64,6 +65,23 @@ def children(schema: Schema) -> Iterator[object]:
             yield from value.values()
         elif keyword in _HOLD_SCHEMAS:
             yield from value if isinstance(value, list) else [value]
+
+
+def pointed_at(value: Any, pointer: str) -> object:
+    """None if there is nothing there."""
+    try:
+        for step in unquote(pointer).split("/")[1:]:
+            value = value[
+                int(step) if isinstance(value, list) else step.replace("~1", "/").replace("~0", "~")
+            ]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return value
+
+
+def listed(part: Mapping[str, Any], keyword: str) -> list[Any]:
+    value = part.get(keyword)
+    return value if isinstance(value, list) else []
 
 
 def _adopt_part(part: Schema, param: str, root: str, *, is_root: bool) -> None:

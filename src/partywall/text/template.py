@@ -8,16 +8,16 @@ from typing import Any, Self
 from partywall.checkpoint.hub import Checkpoint
 from partywall.core.errors import InvalidRequest, SetupError
 from partywall.core.tokens import Tokens
-from partywall.text.calls import PROBE_TOOL, ToolSupport, probe_chat
+from partywall.text.calls import PROBE_TOOL, PROBE_USER, ToolSupport, probe_chat
 from partywall.text.detection import find_format
 from partywall.text.formats import FORMATS, PLAIN
 from partywall.text.message_support import MessageSupport
 from partywall.text.output import OutputText
 from partywall.text.rendering import Program, Rejected
 from partywall.text.replies.format import ReplyFormat, Span
-from partywall.text.replies.marks import Marker, spell
-from partywall.text.replies.reader import opened_by
-from partywall.text.replies.tags import TAG_MARKS, TAGS, tags_of
+from partywall.text.replies.marks import spell
+from partywall.text.replies.reader import marker_for, opened_by
+from partywall.text.replies.tags import TAGS, tags_of
 from partywall.text.system_messages import SystemSupport, TemplateMessage, has_later_system_message
 from partywall.text.template_files import read_templates
 from partywall.text.tokenizer import NAMED_TOKENS, Tokenizer
@@ -25,7 +25,7 @@ from partywall.text.traced import own, trace_of
 
 _SERVERS_VARIABLES = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 _TAIL = 64  # tokens or characters: enough for any opener, with which a prompt may end
-_HELLO = [{"role": "user", "content": "a"}]
+_HELLO = [PROBE_USER]
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
@@ -48,8 +48,8 @@ class ChatTemplate:
         self._sources = source + (tool_use or "")
         self.named_format = FORMATS[reply_format] if reply_format else None
         self.source = source
-        self.variables = self._program.variables | self._tool_program.variables
-        self.options = self.variables - _SERVERS_VARIABLES - {*NAMED_TOKENS, *tokenizer.named_tokens}
+        variables = self._program.variables | self._tool_program.variables
+        self.options = variables - _SERVERS_VARIABLES - {*NAMED_TOKENS, *tokenizer.named_tokens}
 
     @classmethod
     def load(
@@ -78,9 +78,10 @@ class ChatTemplate:
             probe_chat(reasoning_content="a"), [PROBE_TOOL], self.reply_format
         )
         prompts = [self._try([*opening, *_HELLO, answer, *_HELLO]) for opening in ([], [system])]
-        return next(
-            filter(None, map(self._tokenizer.controls.untraced, [*prompts, self._try(*with_calls)])), None
-        )
+        for prompt in [*prompts, self._try(*with_calls)]:
+            if lost := self._tokenizer.controls.untraced(prompt):
+                return lost
+        return None
 
     @cached_property
     def message_support(self) -> MessageSupport:
@@ -124,9 +125,11 @@ class ChatTemplate:
 
     def reads(self, option: str, value: object) -> bool:
         """Some templates refuse a value that they don't know. Others print any, and "none" is no level."""
+        if option not in self.options:
+            return False
         if value == "none" and "probe_level" in self._try(_HELLO, options={option: "probe_level"}):
             return False
-        return option in self.options and bool(self._try(_HELLO, options={option: value}))
+        return bool(self._try(_HELLO, options={option: value}))
 
     def folds_system_messages(self, messages: Sequence[TemplateMessage]) -> bool:
         """Whether any would be joined to another message."""
@@ -135,7 +138,7 @@ class ChatTemplate:
     def begun(self, prompt: Tokens) -> str:
         """What a reply to this prompt goes on from, for its reader."""
         form, tail = self.reply_format, OutputText(self._tokenizer.vocabulary)
-        marker = Marker(form.marks + TAG_MARKS, self._tokenizer.controls.aliases)
+        marker = marker_for(form, self._tokenizer.controls.aliases)
         controls = self._tokenizer.vocabulary.controls
         marked = [
             marker.flush() + marker.by_spelling.get(controls[token], controls[token])
@@ -217,7 +220,7 @@ class ChatTemplate:
     def _reasoning_closer(self, rendered: str) -> str:
         """What would end the reasoning that the template has opened, if it has."""
         form = self.reply_format
-        marked = Marker(form.marks + TAG_MARKS, ()).feed(trace_of(rendered[-_TAIL:]))
+        marked = marker_for(form).feed(trace_of(rendered[-_TAIL:]))
         if (begun := opened_by(marked, form).rstrip()) in ("", form.header):
             return ""
         closers = {span.opener: f"\n{spell(span.closer)}\n\n" for span in TAGS}

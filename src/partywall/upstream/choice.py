@@ -44,8 +44,10 @@ class ChoiceReader:
         wanted = all(map(self._step, steps))
         if (self._output, self._reason) != before:
             self.started = True
-            logprobs, controls = (self._logprobs, self._prompt_logprobs), self._text.take_controls()
-            self._emit(Delta(self._index, self._usage(), self._new_text, *logprobs, controls))
+            usage, controls = self._usage(), self._text.take_controls()
+            self._emit(
+                Delta(self._index, usage, self._new_text, self._logprobs, self._prompt_logprobs, controls)
+            )
             self._new_text, self._logprobs, self._prompt_logprobs = "", (), ()
         return wanted
 

@@ -11,13 +11,13 @@ from partywall.text.replies.format import Calls, ReplyFormat, Span
 from partywall.text.replies.literals import Literal
 from partywall.text.replies.marks import marks, spell
 from partywall.text.replies.scanner import NAME, SPACE
-from partywall.text.replies.values import Unreadable, from_json, from_python
+from partywall.text.replies.values import QUOTED, Unreadable, from_json, from_python
 
 _MARKS = marks("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
 _CHANNEL, _END_CHANNEL, _CALL, _END_CALL, _QUOTE = _MARKS
 _PARTS = re.compile(
     rf"{_QUOTE}(?P<string>[^{_QUOTE}]*+){_QUOTE}"
-    r"""|(?P<quoted>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(?P<bracket>[{}\[\]])"""
+    rf"|(?P<quoted>{QUOTED})|(?P<bracket>[{{}}\[\]])"
     rf"|(?P<word>[^\s{_QUOTE}:,][^{_QUOTE}:,{{}}\[\]]*+)(?P<key>:)?"
 )
 

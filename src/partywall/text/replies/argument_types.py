@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from partywall.text.replies.values import Unreadable, from_json, from_python
+from partywall.text.schemas import listed, pointed_at
 
 MAX_SUBSCHEMAS = 256  # to look through for one argument
 
@@ -42,11 +43,9 @@ def literal(text: str) -> Any:
 def _types(schema: Mapping[str, Any], root: Mapping[str, Any]) -> set[str]:
     names: list[Any] = []
     for each in _alternatives(schema, root):
-        names += each["type"] if isinstance(each.get("type"), list) else [each.get("type")]
-        values = [each["const"]] if "const" in each else each.get("enum")
-        names += (
-            [_TYPE_NAMES.get(kind) for kind in set(map(type, values))] if isinstance(values, list) else []
-        )
+        names += listed(each, "type") or [each.get("type")]
+        values = [each["const"]] if "const" in each else listed(each, "enum")
+        names += [_TYPE_NAMES.get(kind) for kind in set(map(type, values))]
         names += ["null"] * (each.get("nullable") is True)
     return {"number" if name == "integer" else name for name in names if isinstance(name, str)}
 
@@ -55,22 +54,12 @@ def _alternatives(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[Ma
     """The schema, and all that it combines or refers to, once each. No one has checked that it is valid."""
     found, seen = [schema], {id(schema)}
     for each in found:
-        parts = [_referred(each.get("$ref"), root)]
+        reference = each.get("$ref")
+        parts = [pointed_at(root, reference)] if isinstance(reference, str) and reference[:1] == "#" else []
         for keyword in ("anyOf", "oneOf", "allOf"):
-            parts += each[keyword][:MAX_SUBSCHEMAS] if isinstance(each.get(keyword), list) else []
+            parts += listed(each, keyword)[:MAX_SUBSCHEMAS]
         for part in parts:
             if isinstance(part, Mapping) and id(part) not in seen and len(found) < MAX_SUBSCHEMAS:
                 found.append(part)
                 seen.add(id(part))
     return found
-
-
-def _referred(reference: object, root: Mapping[str, Any]) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    target: Any = root
-    for step in reference.split("/")[1:]:
-        target = (
-            target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        )
-    return target

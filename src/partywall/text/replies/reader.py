@@ -39,7 +39,7 @@ class ReplyReader:
         self._tags = tags
         self._parallel = parallel
         self._spells_hidden = spells_hidden
-        self._marker = Marker(form.marks + TAG_MARKS, tokens)
+        self._marker = marker_for(form, tokens)
         self._scanner = Scanner()
         self._writer = ReplyWriter(tools)
         self._offset = 0
@@ -142,6 +142,10 @@ class ReplyReader:
         if writer.begun_calls == begun_before and not is_dropped:
             writer.content("".join(record))
         return is_whole
+
+
+def marker_for(form: ReplyFormat, tokens: Container[str] = ()) -> Marker:
+    return Marker(form.marks + TAG_MARKS, tokens)
 
 
 def opened_by(prompt: str, form: ReplyFormat) -> str:

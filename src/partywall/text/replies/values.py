@@ -5,8 +5,10 @@ import math
 import re
 from typing import Any
 
+QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+
 _PYTHON_PARTS = re.compile(
-    r"""(?P<string>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+    f"(?P<string>{QUOTED})"
     r"""|(?P<key>[\w.$@-]{1,256}+)\s*+=|(?P<comma>,\s*+(?=[)\]}]))|[\w.]++|[()]|(?P<open>["'].*)""",
     re.DOTALL,
 )
