@@ -2,12 +2,16 @@ import json
 
 import pytest
 
+from tests.support.decoders import write_decoder
 from tests.support.server import Server, partywall
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, tiny_checkpoint):
-    config = {"models": [{"name": "tiny", "source": str(tiny_checkpoint)}]}
+def server(tmp_path_factory):
+    checkpoint = tmp_path_factory.mktemp("tiny")
+    # The audit's random words vary in length. In this window none of its sizes is near the edge.
+    write_decoder(checkpoint, max_position_embeddings=1024)
+    config = {"models": [{"name": "tiny", "source": str(checkpoint)}]}
     with Server(tmp_path_factory.mktemp("audited"), config) as server:
         yield server
 
@@ -22,10 +26,8 @@ def test_two_tenants_pass_every_check(server):
     code, report = audit(server, server.keys["acme"], server.keys["globex"], "--samples", 90)
     assert (code, report["verdict"]) == (0, "no-leak-found")
     others = {(check["name"], check["status"]) for check in report["checks"] if check["status"] != "pass"}
-    # This model's template has no place for tools or a schema.
-    assert others == {
-        (name, "skipped") for name in ("cache-sharing-tools", "cache-sharing-schema", "eviction")
-    }
+    # A schema constrains this model's reply, and doesn't enter its prompt.
+    assert others == {("cache-sharing-schema", "skipped"), ("eviction", "skipped")}
     shared = [check["route"] for check in report["checks"] if check["name"] == "cache-sharing"]
     assert shared == ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
 
