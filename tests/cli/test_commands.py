@@ -58,6 +58,7 @@ def test_settings_are_set_kept_and_cleared(partywall):
             "isolate_users": True,
             "rotate_every": 86400,
             "response_ttl": 86400,
+            "disk_tokens": None,
         }
     ]
     row = partywall(

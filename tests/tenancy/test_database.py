@@ -163,7 +163,10 @@ def test_a_store_of_the_first_release_opens_whole_and_stays_usable_by_it(tmp_pat
             connection.exec_driver_sql(FIRST_USAGE.format(2))
         (total,) = UsageReport(store).totals()
         assert (total["requests"], total["prompt_tokens"], total["cache_write_tokens"]) == (2, 18, 0)
-        assert store.tenant("acme").settings.model_dump() == FIRST_SETTINGS | {"response_ttl": 86_400}
+        assert store.tenant("acme").settings.model_dump() == FIRST_SETTINGS | {
+            "response_ttl": 86_400,
+            "disk_tokens": None,
+        }
         store.set_tenant("acme", response_ttl=60)
         store.add_tenant("globex", rpm=5, isolate_users=True, response_ttl=0)
         assert [tenant.settings.response_ttl for tenant in store.tenants()] == [60, 0]

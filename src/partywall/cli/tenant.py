@@ -22,6 +22,10 @@ CacheTokens = Annotated[
     str | None,
     typer.Option(metavar="N", help="Its cache allowance, or auto for an equal share. 0 is no reuse."),
 ]
+DiskTokens = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="Its allowance on disk, or auto for an equal share. 0 writes nothing."),
+]
 CacheTtl = Annotated[
     str | None, typer.Option(metavar="DURATION", help="How long idle pages stay, such as 10m.")
 ]
@@ -44,6 +48,7 @@ def add(
     models: ModelNames = None,
     weight: Weight = None,
     cache_tokens: CacheTokens = None,
+    disk_tokens: DiskTokens = None,
     cache_ttl: CacheTtl = None,
     isolate_users: IsolateUsers = None,
     rotate_every: RotateEvery = None,
@@ -73,6 +78,7 @@ def set_tenant(
     models: ModelNames = None,
     weight: Weight = None,
     cache_tokens: CacheTokens = None,
+    disk_tokens: DiskTokens = None,
     cache_ttl: CacheTtl = None,
     isolate_users: IsolateUsers = None,
     rotate_every: RotateEvery = None,
@@ -158,7 +164,7 @@ def _settings(options: dict[str, Any]) -> dict[str, Any]:
     from partywall.tenancy.times import parse_duration
 
     settings = {name: options[name] for name in TenantSettings.model_fields if options[name] is not None}
-    unset = {"models": "all", "cache_tokens": "auto", "rotate_every": "never"}
+    unset = {"models": "all", "cache_tokens": "auto", "disk_tokens": "auto", "rotate_every": "never"}
     for name, text in settings.items():
         if not isinstance(text, str):
             continue

@@ -91,6 +91,7 @@ class ModelConfig(Section):
     ignore_fields: list[str] = Field(default=[], max_length=64)  # dropped from requests, and named
     reply_format: str | None = None  # in place of the one that the chat template shows
     shared_prefixes: list[PrefixConfig] = []
+    pinned_tokens: NonNegativeInt | None = None  # room for shared prefixes; None: what the file declares
     upstream: UpstreamConfig | None = None
     provider: ProviderConfig | None = None
 
@@ -142,7 +143,7 @@ class ModelConfig(Section):
             return self
         usable = {"name", "provider", "max_model_len", "ignore_fields", "max_queue"}
         if self.provider.task == "generate":
-            usable |= {"default_max_tokens", "shared_prefixes"}
+            usable |= {"default_max_tokens", "shared_prefixes", "pinned_tokens"}
         if unused := sorted(self.model_fields_set - usable):
             raise ValueError(f"{unused[0]} doesn't apply to this model, which has a provider: remove it")
         for needed in ("name", "max_model_len"):

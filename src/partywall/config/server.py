@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from partywall.config.disk import DiskCacheConfig
 from partywall.config.models import ModelConfig
 from partywall.config.monitor import MonitorConfig
 from partywall.config.section import Section
@@ -21,6 +22,7 @@ class ServerConfig(Section):
     admin_host: str = "127.0.0.1"
     admin_port: int = Field(default=8001, ge=0, le=65535)
     threads: int | None = Field(default=None, ge=1, le=1024)
+    disk_cache: DiskCacheConfig | None = None
     max_body_bytes: PositiveInt = 16 * 2**20
     kept_response_bytes: PositiveInt = 64 * 2**20  # for each tenant
     database_url: str | None = Field(default=None, repr=False)  # PostgreSQL; None is SQLite in data_dir

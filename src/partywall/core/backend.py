@@ -21,6 +21,7 @@ PROMISES = {
     "P4": "clean pages",
     "P5": "honest status",
     "P6": "no tax",
+    "P7": "no starving",
 }
 
 

@@ -19,6 +19,7 @@ class TenantPolicy:
     cache_tokens: int | None = None  # None: an equal share; 0: no private reuse
     cache_ttl: float = DEFAULT_CACHE_TTL
     isolate_users: bool = False
+    disk_tokens: int | None = None  # None: an equal share; 0: nothing on disk
 
 
 # The plug-in gives all gateways' checks this one allowance. No tenant's name has brackets.

@@ -33,7 +33,7 @@ _KEYS = select(*(schema.keys.c[field.name] for field in fields(Key)))
 _TENANTS = select(schema.tenants, schema.added_settings.c.settings.label("added_settings")).outerjoin(
     schema.added_settings, schema.added_settings.c.tenant == schema.tenants.c.name
 )
-_ADDED_SETTINGS = {"response_ttl"}
+_ADDED_SETTINGS = {"response_ttl", "disk_tokens"}
 
 
 class Conflict(InvalidRequest):

@@ -37,6 +37,7 @@ class TenantSettings(BaseModel):
     isolate_users: bool = False
     rotate_every: float | None = Field(default=None, ge=1, le=_TEN_YEARS)
     response_ttl: float = Field(default=DEFAULT_RESPONSE_TTL, ge=0, le=_TEN_YEARS)  # 0 keeps none
+    disk_tokens: int | None = Field(default=None, ge=0, le=10**12)
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         try:
@@ -59,7 +60,12 @@ class Tenant:
     def policy(self) -> TenantPolicy:
         settings = self.settings
         return TenantPolicy(
-            self.name, settings.weight, settings.cache_tokens, settings.cache_ttl, settings.isolate_users
+            self.name,
+            weight=settings.weight,
+            cache_tokens=settings.cache_tokens,
+            cache_ttl=settings.cache_ttl,
+            isolate_users=settings.isolate_users,
+            disk_tokens=settings.disk_tokens,
         )
 
     def epoch_at(self, now: float) -> int:
