@@ -3,9 +3,9 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import aiohttp
 import orjson
@@ -18,6 +18,8 @@ CHAT_MODEL, EMBED_MODEL, RERANK_MODEL = "chat", "embed", "rerank"
 CHANCE_HITS = 2
 TIMEOUT_SECONDS = 1800
 
+ItemT = TypeVar("ItemT")
+
 
 @dataclass(frozen=True)
 class Request:
@@ -27,12 +29,20 @@ class Request:
     reusable_tokens: int = 0  # how much of the prompt may honestly come from a cache
 
 
+@dataclass(frozen=True)
+class Reply:
+    seconds: float
+    cached_tokens: int
+    choices: list[dict[str, Any]]
+
+
 class Client:
     """Lives for one measurement, so that no connection or cache salt outlasts it."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, salt: str | None = None) -> None:
+        """Clients with the same `salt` can hit each other's pages."""
         self.target = target
-        self._salt = secrets.token_hex(16)
+        self._salt = salt or secrets.token_hex(16)
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -68,13 +78,18 @@ class Client:
             raise BenchmarkError(f"{self.target.name} reported {done} {what}, not the {asked} asked for")
 
     async def complete(self, request: Request) -> float:
-        """Seconds until the whole reply. It isn't streamed, which would cost this process CPU time."""
+        """Seconds until the whole reply."""
+        return (await self.reply(request)).seconds
+
+    async def reply(self, request: Request, **fields: Any) -> Reply:
+        """It isn't streamed, which would cost this process CPU time."""
         body = {
             "model": CHAT_MODEL,
             "prompt": request.prompt,
             "max_tokens": request.output_tokens,
             "temperature": 0,
             "ignore_eos": True,
+            **fields,
         }
         if self.target.isolation != "shared":
             # With keys too: it hides what the tenant's own cache kept from earlier runs.
@@ -92,18 +107,23 @@ class Client:
                 f"{self.target.name} took {cached} tokens from its cache, where "
                 f"{request.reusable_tokens} are allowed: it has seen this seed, or it ignores cache_salt"
             )
-        return seconds
+        return Reply(seconds, cached, reply.get("choices") or [])
 
     async def complete_all(self, requests: Sequence[Request], at_once: int) -> float:
         """Seconds until the last reply, with requests sent in order and `at_once` in flight."""
-        waiting = iter(requests)
+        return await in_turn(self.complete, requests, at_once)
 
-        async def send_in_turn() -> None:
-            for request in waiting:
-                await self.complete(request)
 
-        start = time.perf_counter()
-        async with asyncio.TaskGroup() as senders:
-            for _ in range(at_once):
-                senders.create_task(send_in_turn())
-        return time.perf_counter() - start
+async def in_turn(send: Callable[[ItemT], Awaitable[object]], items: Iterable[ItemT], at_once: int) -> float:
+    """Seconds until `send` has finished with every item. They start in order, with `at_once` in flight."""
+    waiting = iter(items)
+
+    async def sender() -> None:
+        for item in waiting:
+            await send(item)
+
+    start = time.perf_counter()
+    async with asyncio.TaskGroup() as senders:
+        for _ in range(at_once):
+            senders.create_task(sender())
+    return time.perf_counter() - start

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from random import Random
 
-from benchmarks import generation, pooling
+from benchmarks import fairness, generation, pooling
 from benchmarks.client import Client
 from benchmarks.results import Comparison
 from benchmarks.targets import BenchmarkError, Target, foreign_cpu_seconds, others_paused
@@ -16,11 +16,13 @@ from benchmarks.targets import BenchmarkError, Target, foreign_cpu_seconds, othe
 # Thread pools spin for a moment after their last job.
 SETTLE_SECONDS = 0.3
 
+Measure = Callable[[Client, Random], Awaitable[float]]
+
 
 @dataclass(frozen=True)
 class Workload:
     unit: str
-    measure: Callable[[Client, Random], Awaitable[float]]
+    measure: Measure
     warm_up: Callable[[Client, Random], Awaitable[object]] = generation.warm_up
     libraries: Collection[str] = ()
     higher_is_better: bool = True
@@ -33,10 +35,8 @@ WORKLOADS = {
     "saas": Workload("requests/s", generation.saas),
     "embed": Workload("texts/s", pooling.embed, pooling.embed, pooling.EMBEDDERS),
     "rerank": Workload("pairs/s", pooling.rerank, pooling.rerank, pooling.RERANKERS),
-    "fairness-1": Workload("slowdown", partial(generation.fairness, output_tokens=1), higher_is_better=False),
-    "fairness-16": Workload(
-        "slowdown", partial(generation.fairness, output_tokens=16), higher_is_better=False
-    ),
+    "fairness-1": Workload("slowdown", partial(fairness.flooded, output_tokens=1), higher_is_better=False),
+    "fairness-16": Workload("slowdown", partial(fairness.flooded, output_tokens=16), higher_is_better=False),
 }
 
 
@@ -56,17 +56,25 @@ async def compare(name: str, targets: Sequence[Target], runs: int, seed: int) ->
     noise: dict[str, list[float]] = {}
     for run in range(runs):
         for target in entrants[:: -1 if run % 2 else 1]:
-            with others_paused(target, targets):
-                await asyncio.sleep(SETTLE_SECONDS)
-                start, foreign = time.perf_counter(), foreign_cpu_seconds(target)
-                async with Client(target) as client:
-                    figure = await workload.measure(client, Random(f"{seed} {name} {run}"))
-                cores = (foreign_cpu_seconds(target) - foreign) / (time.perf_counter() - start)
+            figure, cores = await take_turn(workload.measure, target, targets, Random(f"{seed} {name} {run}"))
             if target.pid or not target.url:
-                noise.setdefault(target.name, []).append(round(max(cores, 0), 2))
+                noise.setdefault(target.name, []).append(cores)
             print(f"{name}, run {run + 1}, {target.name}: {figure:.2f} {workload.unit}", file=sys.stderr)
             samples[target.name].append(figure)
     return Comparison(name, workload.unit, workload.higher_is_better, samples, noise)
+
+
+async def take_turn(
+    measure: Measure, target: Target, targets: Sequence[Target], random: Random
+) -> tuple[float, float]:
+    """The figure, with the other targets paused, and the cores that other programs took meanwhile."""
+    with others_paused(target, targets):
+        await asyncio.sleep(SETTLE_SECONDS)
+        start, foreign = time.perf_counter(), foreign_cpu_seconds(target)
+        async with Client(target) as client:
+            figure = await measure(client, random)
+        cores = (foreign_cpu_seconds(target) - foreign) / (time.perf_counter() - start)
+    return figure, round(max(cores, 0), 2)
 
 
 def _takes_part(target: Target, name: str) -> bool:

@@ -1,16 +1,12 @@
 """The workloads of a language model. Each returns one figure."""
 
-import asyncio
 from random import Random
-from statistics import median
 
 from benchmarks.client import Client, Request
 
 # Common word pieces. Half a character in a prompt invites a reply that isn't UTF-8, which llama.cpp refuses.
 TOKEN_IDS = range(500, 3300)
 SAAS_TENANTS = 16
-FLOOD_REQUESTS = 24
-PROBES = 5
 
 
 def random_tokens(random: Random, count: int) -> list[int]:
@@ -54,30 +50,3 @@ async def saas(client: Client, random: Random) -> float:
     first = [request(tenant, warm=isolation != "salts") for tenant in range(SAAS_TENANTS)]
     second = [request(tenant, warm=True) for tenant in range(SAAS_TENANTS)]
     return 2 * SAAS_TENANTS / await client.complete_all(first + second, at_once=8)
-
-
-async def fairness(client: Client, random: Random, output_tokens: int) -> float:
-    """How many times as long one tenant's request takes while another keeps the server full."""
-    flood_is_running = asyncio.Event()
-    probing = True
-
-    async def send(tenant: int) -> float:
-        return await client.complete(Request(random_tokens(random, 128), output_tokens, tenant))
-
-    async def flood() -> None:
-        while probing:
-            await send(tenant=0)
-            flood_is_running.set()
-
-    alone = median([await send(tenant=1) for _ in range(PROBES)])
-    crowded = []
-    async with asyncio.TaskGroup() as flooders:
-        for _ in range(FLOOD_REQUESTS):
-            flooders.create_task(flood())
-        await flood_is_running.wait()
-        for _ in range(PROBES):
-            # Or every probe would arrive just as one of the server's steps begins.
-            await asyncio.sleep(random.uniform(0, alone))
-            crowded.append(await send(tenant=1))
-        probing = False
-    return median(crowded) / alone

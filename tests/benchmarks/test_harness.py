@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from benchmarks import compare, generation
+from benchmarks import compare, fairness, generation
 from benchmarks.client import Client
 from benchmarks.scaling import scaling
 from benchmarks.targets import BenchmarkError, Target, foreign_cpu_seconds, others_paused, parse_target
@@ -125,12 +125,10 @@ async def test_a_shared_cache_is_warmed_with_the_prefix_that_the_config_declares
 
 
 async def test_fairness_shows_a_server_that_serves_in_order_of_arrival(server):
-    slowdown = await run(generation.fairness, server.target(keys=KEYS, isolation="keys"), output_tokens=16)
+    slowdown = await run(fairness.flooded, server.target(keys=KEYS, isolation="keys"), output_tokens=16)
     keys = [request["key"] for request in server.requests]
-    probes = [index for index, key in enumerate(keys) if key == "Bearer key-1"]
-    assert len(probes) == 2 * generation.PROBES
-    assert keys[: probes[generation.PROBES]].count("Bearer key-0") >= generation.FLOOD_REQUESTS
-    assert slowdown > 1
+    assert keys.count("Bearer key-1") >= fairness.FLOOD_REQUESTS * fairness.PROBES
+    assert slowdown > 2
 
 
 async def test_scaling_sends_ten_times_the_load(server):
