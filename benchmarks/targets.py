@@ -16,6 +16,11 @@ class BenchmarkError(Exception):
     """The run can't give a true figure."""
 
 
+def first_error(error: BaseException) -> BaseException:
+    """What a task raised, however many task groups it passed through."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
