@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
 import uvloop
@@ -127,22 +128,22 @@ class Backends:
 class Server:
     """Its tenants, its models, and the applications on its two ports."""
 
-    def __init__(self, config: ServerConfig, store: Store) -> None:
+    def __init__(self, config: ServerConfig, store: Store, config_file: Path | None = None) -> None:
         self.config = config
         self.tenancy = Tenancy(config, store)
         self.catalog = Catalog()
         routes = Routes(ENDPOINTS, Serving(self.catalog, self.tenancy))
         self.front = Front(routes, self.tenancy, config.max_body_bytes)
-        self.admin = Admin(self.tenancy, self.catalog)
-        self.upkeep = Upkeep(self.tenancy, self.catalog, self.front.end_disallowed)
+        self.upkeep = Upkeep(self.tenancy, self.catalog, self.front.end_disallowed, config_file)
+        self.admin = Admin(self.tenancy, self.catalog, self.upkeep, ENDPOINTS)
 
     async def start(self, models: Sequence[ServedModel]) -> None:
         await self.tenancy.limiter.counters.start()  # first, so that a wrong address fails at once
         for model in models:
             await self.upkeep.add(model)
             check_started(model)
-        await self.upkeep.start()
         await self.tenancy.journal.start()
+        await self.upkeep.start()
 
     async def maintain(self) -> None:
         """Runs for ever."""
@@ -167,7 +168,9 @@ class Started:
     new_keys: Mapping[str, str] = field(repr=False)  # by tenant, if the store had none
 
 
-def run(config: ServerConfig, on_ready: Callable[[Server, Started], None]) -> None:
+def run(
+    config: ServerConfig, on_ready: Callable[[Server, Started], None], config_file: Path | None = None
+) -> None:
     """Serves until it is signalled, and then drains."""
     allow_many_connections()
     configure_logging(config.log_format, config.log_level)
@@ -180,7 +183,7 @@ def run(config: ServerConfig, on_ready: Callable[[Server, Started], None]) -> No
         tenants = stack.enter_context(bind(config.host, config.port, "--port"))
         admin = stack.enter_context(bind(config.admin_host, config.admin_port, "--admin-port"))
         store = stack.enter_context(closing(Store.open(config.data_dir, config.database_url)))
-        server = Server(config, store)
+        server = Server(config, store, config_file)
         backends = stack.enter_context(closing(Backends(store, config.threads, server.tenancy.alert)))
         try:
             models = [load_model(model, backends) for model in config.models]

@@ -74,7 +74,7 @@ async def serve(tokenizer, valkey_url):
 
 @pytest.fixture(params=["memory", "valkey"])
 async def tenants(request, tokenizer, monkeypatch):
-    monkeypatch.setattr("partywall.serving.upkeep.TENDING_SECONDS", 0.05)
+    monkeypatch.setattr("partywall.serving.tending.TENDING_SECONDS", 0.05)
     url = request.getfixturevalue("valkey_server").url if request.param == "valkey" else None
     async with serve(tokenizer, url) as tenants:
         await tenants.add("a")

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from partywall.core.errors import SetupError
+from partywall.serving.tending import Tender
 from tests.support.protocols import CHAT, answer_of, hello
 from tests.support.scripted import Scripted, scripted
 
@@ -52,19 +53,18 @@ async def test_a_model_that_fails_to_get_ready_is_never_listed(tokenizer):
         assert (await names(model), broken.closed) == (["m"], True)
 
 
-async def test_a_model_knows_a_tenant_that_came_just_before_it_was_listed(tokenizer):
+async def test_a_model_knows_a_tenant_that_came_just_before_it_was_listed(tokenizer, monkeypatch):
     backend, looks = Scripted(tokenizer), []
     async with scripted(tokenizer, "plain") as model:
-        upkeep, tenancy = model.server.upkeep, model.server.tenancy
-        set_prefixes = upkeep._set_prefixes
+        upkeep, tenancy, tell_prefixes = model.server.upkeep, model.server.tenancy, Tender.tell_prefixes
 
-        async def as_a_tenant_comes(served):
-            looks.append(served)
-            if len(looks) == 2:
+        async def as_a_tenant_comes(tender):
+            if tender.model.name == "new" and not looks:
+                looks.append(tender)
                 tenancy.store.add_tenant("late")
                 await tenancy.directory.catch_up()
-            return await set_prefixes(served)
+            return await tell_prefixes(tender)
 
-        upkeep._set_prefixes = as_a_tenant_comes
+        monkeypatch.setattr(Tender, "tell_prefixes", as_a_tenant_comes)
         await upkeep.add(backend.served_as("new", "plain"))
         assert backend.tenants == ["acme", "late"]

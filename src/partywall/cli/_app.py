@@ -2,7 +2,7 @@
 
 import typer
 
-from partywall.cli import alerts, audit, config, key, serve, tenant, usage, vllm
+from partywall.cli import alerts, audit, config, key, prefix, serve, tenant, usage, vllm
 
 app = typer.Typer(
     help="An inference server whose prompt cache tells no tenant anything about another.",
@@ -13,6 +13,7 @@ app = typer.Typer(
 app.command("serve")(serve.command)
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")
+app.add_typer(prefix.app, name="prefix")
 app.command("usage")(usage.command)
 app.command("alerts")(alerts.command)
 app.command("audit")(audit.command)

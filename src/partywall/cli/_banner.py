@@ -2,12 +2,13 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from partywall.config.server import DEFAULT_DATA_DIR
 from partywall.core.backend import PROMISES
 from partywall.server import Server, Started
-from partywall.serving.catalog import Catalog, HostedChat, HostedEmbedder, ServedGenerator, ServedModel
+from partywall.serving.catalog import HostedChat, HostedEmbedder, ServedGenerator, ServedModel
+from partywall.serving.prefixes.keeper import PrefixKeeper
 from partywall.text.formats import name_of
 from partywall.text.template import ChatTemplate
 
@@ -45,14 +46,8 @@ def _describe(model: ServedModel, server: Server) -> Iterator[str]:
         yield f"  {_replies(model.template)}"
     if isinstance(model, HostedChat | HostedEmbedder):
         yield from (f"  {line}" for line in model.backend.describe())
-    for index, (audience, extent) in enumerate(_prefixes(model, server.catalog)):
-        if audience == frozenset():
-            yield f"  shared prefix {index}: not loaded, as its audience is erased; delete it from the config"
-            continue
-        readers = "all tenants" if audience is None else ", ".join(sorted(audience))
-        yield f"  shared prefix {index}: {extent} shared with {readers}"
-        if unknown := sorted((audience or set()) - server.tenancy.directory.tenants.keys()):
-            yield f"    warning: there is no tenant named {', '.join(unknown)}"
+    if keeper := server.upkeep.keepers().get(model.name):
+        yield from _prefixes(keeper, server.tenancy.directory.tenants.keys())
 
 
 def _replies(template: ChatTemplate) -> str:
@@ -67,21 +62,27 @@ def _replies(template: ChatTemplate) -> str:
     )
 
 
-def _prefixes(model: ServedModel, catalog: Catalog) -> Iterator[tuple[frozenset[str] | None, str]]:
-    """Each one's audience, and how much of it is shared."""
-    if isinstance(model, ServedGenerator):
-        for prefix in catalog.prefixes[model]:
-            yield (
-                prefix.audience,
-                f"{model.backend.shared_tokens(prefix)} of its {len(prefix.ids)} tokens are",
+def _prefixes(keeper: PrefixKeeper, tenants: Set[str]) -> Iterator[str]:
+    reports = keeper.reports()
+    for index, declared in enumerate(keeper.declared):  # the config file's come first
+        title, report = (
+            f"  shared prefix {declared.name if declared.revision else index}",
+            reports[declared.name],
+        )
+        if report.problem:
+            yield f"{title}: not loaded, as {report.problem}"
+            continue
+        if report.shared is None:
+            extent = "an uncounted number of"
+        else:
+            extent = str(report.shared) + (
+                "" if keeper.ruler.model.config.provider else f" of its {report.tokens}"
             )
-    elif isinstance(model, HostedChat):
-        for declared in catalog.message_prefixes[model]:
-            count = model.backend.shared_tokens(declared)
-            yield (
-                declared.audience,
-                "an uncounted number of tokens are" if count is None else f"{count} tokens are",
-            )
+        audience = keeper.readers(declared)
+        readers = "all tenants" if audience is None else ", ".join(audience)
+        yield f"{title}: {extent} tokens are shared with {readers}"
+        if unknown := [name for name in audience or () if name not in tenants]:
+            yield f"    warning: there is no tenant named {', '.join(unknown)}"
 
 
 def _curl(url: str, model: ServedModel, key: str) -> str:

@@ -20,6 +20,16 @@ def print_rows(rows: Sequence[Row], *, as_json: bool, if_none: str) -> None:
         typer.echo(if_none, err=True)
 
 
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        typer.echo(printable(f"warning: {warning}"), err=True)
+
+
+def printable(line: str) -> str:
+    """With escapes for all that a terminal would act on or hide, since a user may have written some."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
+
+
 def print_json(rows: Iterable[Row]) -> None:
     """An array with one row on each line, written as the rows come."""
     print("[", end="")

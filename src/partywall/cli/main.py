@@ -16,5 +16,7 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except PartywallError as error:
-        print(f"error: {error}", file=sys.stderr)
+        from partywall.cli._tables import printable
+
+        print(*map(printable, f"error: {error}".split("\n")), sep="\n", file=sys.stderr)
         sys.exit(2)

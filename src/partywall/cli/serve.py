@@ -39,7 +39,7 @@ def command(
     from partywall.cli._banner import announce
     from partywall.server import run
 
-    run(config, announce)
+    run(config, announce, config_file)
 
 
 def _abandon_start(*_: object) -> None:

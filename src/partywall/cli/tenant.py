@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from partywall.cli._store import ConfigFile, DataDir, open_operations
-from partywall.cli._tables import AsJson, print_rows, print_table
+from partywall.cli._tables import AsJson, print_rows, print_table, print_warnings
 from partywall.core.errors import SetupError
 
 app = typer.Typer(help="Add, change and remove tenants.", no_args_is_help=True)
@@ -59,7 +59,8 @@ def add(
     """Add a tenant and print its first key, which can't be shown again."""
     settings = _settings(locals())
     with open_operations(data_dir, config) as operations:
-        print(operations.add_tenant(name, settings).key)
+        print(operations.add_tenant(name, settings).key, flush=True)
+        print_warnings(operations.allowance_warnings(settings))
 
 
 @app.command("list")
@@ -91,6 +92,7 @@ def set_tenant(
         raise SetupError("give a setting to change, such as --rpm 600")
     with open_operations(data_dir, config) as operations:
         print_table([operations.set_tenant(name, settings)])
+        print_warnings(operations.allowance_warnings(settings))
 
 
 @app.command()
@@ -153,7 +155,7 @@ def log(
     data_dir: DataDir = None,
     config: ConfigFile = None,
 ) -> None:
-    """Show the audit log: who changed which tenant or key, and when."""
+    """Show the audit log: who changed which tenant, key or prefix, and when."""
     with open_operations(data_dir, config) as operations:
         print_rows(operations.audit_log(name, limit=limit), as_json=as_json, if_none="No changes.")
 

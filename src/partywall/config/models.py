@@ -81,6 +81,15 @@ class PrefixConfig(Section):
         return self
 
 
+def check_for_provider(prefix: PrefixConfig) -> None:
+    if prefix.role is None and prefix.messages is None:
+        raise ValueError("a provider takes messages, so each shared prefix needs a role, or messages")
+    if any(
+        each.role == "tool" or each.tool_calls or each.reasoning_content for each in prefix.messages or ()
+    ):
+        raise ValueError("a provider's shared prefix can't hold tool calls, their results or reasoning")
+
+
 class ModelConfig(Section):
     source: str = Field(default="", min_length=1)  # a provider's model has none
     name: str = Field(default="", min_length=1)
@@ -149,11 +158,8 @@ class ModelConfig(Section):
         for needed in ("name", "max_model_len"):
             if not getattr(self, needed):
                 raise ValueError(f"a model that has a provider needs a {needed}")
-        if any(prefix.role is None and prefix.messages is None for prefix in self.shared_prefixes):
-            raise ValueError("a provider takes messages, so each shared prefix needs a role, or messages")
-        declared = [message for prefix in self.shared_prefixes for message in prefix.messages or ()]
-        if any(each.role == "tool" or each.tool_calls or each.reasoning_content for each in declared):
-            raise ValueError("a provider's shared prefix can't hold tool calls, their results or reasoning")
+        for prefix in self.shared_prefixes:
+            check_for_provider(prefix)
         return self
 
     @model_validator(mode="after")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 PUBLIC_ROOT = sha256(b"partywall shared prefix").digest()
+COUNTED_PAGE_TOKENS = 16  # the embedded engine's page, in which every backend's `pinned_tokens` is counted
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,12 +15,13 @@ from partywall.core.jobs import Usage
 from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEmbedding
 from partywall.provider.account import Account
 from partywall.provider.api import refuse_unsupported
-from partywall.provider.chat import ChatRelay, ChatSender, without_developers
+from partywall.provider.chat import ChatRelay, ChatSender
 from partywall.provider.clearance import Clearance
 from partywall.provider.embeddings import Vectors, embed
 from partywall.provider.failures import not_verified
 from partywall.provider.probe import OverBudget, Prober
 from partywall.tenancy.passes import pass_name
+from partywall.text.message_prefixes import without_developers
 
 log = logging.getLogger(__name__)
 
@@ -119,8 +120,10 @@ class HostedChats(Hosted):
 
     async def set_prefixes(self, prefixes: Sequence[MessagePrefix]) -> None:
         self._prefixes = [_as_sent(prefix) for prefix in prefixes]
-        for prefix in () if self._config.field else self._prefixes:
-            if (name := self._name_of(prefix)) not in self._shared:
+        named = {} if self._config.field else {self._name_of(prefix): prefix for prefix in self._prefixes}
+        self._shared = {name: count for name, count in self._shared.items() if name in named}
+        for name, prefix in named.items():
+            if name not in self._shared:
                 try:
                     self._shared[name] = await self._clearance.remember(name, partial(self._warm, prefix))
                 except (PartywallError, OverBudget) as error:

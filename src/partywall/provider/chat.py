@@ -8,7 +8,6 @@ from dataclasses import replace
 import orjson
 
 from partywall.config.provider import ProviderConfig
-from partywall.core.conversation import Message
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Usage
 from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEvent, as_json
@@ -22,6 +21,7 @@ from partywall.provider.checks import check_request
 from partywall.provider.honesty import ReplyCheck, checked_counts
 from partywall.provider.marking import Marked, mark
 from partywall.provider.unmarking import Unmarker
+from partywall.text.message_prefixes import without_developers
 
 MAX_STREAM_BYTES = 128 * 2**20  # as it comes, which is many times the text that it holds
 
@@ -34,11 +34,6 @@ def isolating_member(config: ProviderConfig, scope: Scope) -> dict[str, str]:
 def _derive(scope: Scope, purpose: str) -> bytes:
     """Apart for each purpose, since a model can be talked into repeating its marker."""
     return hmac.digest(scope.digest, purpose.encode(), "sha256")
-
-
-def without_developers(messages: Iterable[Message]) -> list[Message]:
-    """OpenAI takes a system message for a developer's, and most others know only the first."""
-    return [replace(each, role="system") if each.role == "developer" else each for each in messages]
 
 
 class ChatSender:

@@ -11,6 +11,7 @@ from partywall.core.conversation import Conversation, JsonOutput, Message, Named
 from partywall.core.relay import MessagePrefix
 from partywall.prompt import Marker
 from partywall.provider.api import Declared
+from partywall.text.message_prefixes import opens
 
 _NO_PREFIX = MessagePrefix(())
 
@@ -31,7 +32,7 @@ def tag(marker: Marker) -> str:
 
 def mark(conversation: Conversation, marker: Marker, readable: Sequence[MessagePrefix]) -> Marked:
     """`readable` has the prefixes that the sender may read. No role in either is developer."""
-    matching = [prefix for prefix in readable if _opens(conversation, prefix)]
+    matching = [prefix for prefix in readable if opens(conversation, prefix)]
     prefix = max(matching, key=_size, default=_NO_PREFIX)
     declared_names = {tool.name for tool in prefix.tools}
 
@@ -69,24 +70,6 @@ def mark(conversation: Conversation, marker: Marker, readable: Sequence[MessageP
         parts,
         {spelled(tool.name): tool.name for tool in conversation.tools},
     )
-
-
-def _opens(conversation: Conversation, prefix: MessagePrefix) -> bool:
-    if tuple(conversation.tools[: len(prefix.tools)]) != prefix.tools:
-        return False
-    if not prefix.messages:
-        return True
-    *whole, last = prefix.messages
-    messages = conversation.messages
-    if len(messages) <= len(whole) or list(messages[: len(whole)]) != whole:
-        return False
-    theirs = messages[len(whole)]
-    if last.role == "assistant":  # an example's answer, which must not teach the model to write a marker
-        return theirs == last and len(messages) > len(prefix.messages)
-    # Their text may go on after it, but a marker can't stand inside a word.
-    joint = theirs.content[max(0, len(last.content) - 1) : len(last.content) + 1]
-    is_between_words = theirs.content == last.content or any(map(str.isspace, joint))
-    return is_between_words and replace(theirs, content=theirs.content[: len(last.content)]) == last
 
 
 def _size(prefix: MessagePrefix) -> tuple[int, int]:

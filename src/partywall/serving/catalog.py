@@ -7,7 +7,6 @@ from typing import Literal, cast
 from partywall.config.models import ModelConfig
 from partywall.core.backend import Backend, ChatProvider, EmbeddingProvider, Generator, Pooler
 from partywall.core.errors import InvalidRequest, NotFound
-from partywall.core.prefixes import SharedPrefix
 from partywall.core.relay import MessagePrefix
 from partywall.core.truncation import Fitting, Side, Truncation
 from partywall.tenancy.directory import Caller
@@ -98,9 +97,6 @@ class Catalog:
     def __init__(self) -> None:
         # Replaced, never changed, so that a thread or a task that waits can go on reading the old one.
         self._models: dict[str, ServedModel] = {}
-        # Each generator's declared prefixes as they are now. One with no audience is not in its backend.
-        self.prefixes: dict[ServedModel, list[SharedPrefix]] = {}
-        self.message_prefixes: dict[ServedModel, list[MessagePrefix]] = {}  # the same, of hosted models
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models.values())

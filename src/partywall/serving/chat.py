@@ -46,7 +46,7 @@ class Chat:
         self, context: RequestContext, conversation: Conversation, settings: GenerationSettings
     ) -> Reply:
         model = self._catalog.find(context.caller, settings.model, ["generate"])
-        _check(conversation)
+        check_conversation(conversation)
         if isinstance(model, HostedChat):
             return await relay_chat(self._gate, context, model, conversation, settings)
         return await self._generate(context, cast(ServedGenerator, model), conversation, settings)
@@ -61,9 +61,7 @@ class Chat:
         template, fields = _template_of(model), context.fields
 
         def prepare() -> tuple[_Plan, TokenPrompt]:
-            plan = _plan(conversation, template, fields)
-            tokens = encode(model, conversation, fields)
-            return plan, fit_prompt(context, model, tokens, settings, fields.spelling("messages"))
+            return _plan(conversation, template, fields), prompt_of(context, model, conversation, settings)
 
         plan, prompt = await context.offload(prepare)
         begun = "" if conversation.is_structured else template.begun(prompt.tokens)
@@ -90,10 +88,17 @@ class Chat:
         )
 
 
+def prompt_of(
+    context: RequestContext, model: ServedGenerator, conversation: Conversation, settings: GenerationSettings
+) -> TokenPrompt:
+    tokens = encode(model, conversation, context.fields)
+    return fit_prompt(context, model, tokens, settings, context.fields.spelling("messages"))
+
+
 def encode(model: ServedModel, conversation: Conversation, fields: FieldReport) -> Tokens:
     """The prompt, before any of it is cut."""
     template, structured = _template_of(model), conversation.is_structured
-    _check(conversation)
+    check_conversation(conversation)
     # An image in the request itself has been refused already. A kept response may hold one too.
     if not fields.has_refusals and any(message.images for message in conversation.messages):
         fields.refuse_media(fields.spelling("messages"), "images")
@@ -121,7 +126,7 @@ def _template_of(model: ServedModel) -> ChatTemplate:
     return model.template
 
 
-def _check(conversation: Conversation) -> None:
+def check_conversation(conversation: Conversation) -> None:
     messages, tools = conversation.messages, conversation.tools
     if not 0 < len(messages) <= MAX_MESSAGES:
         raise InvalidRequest(f"A conversation must have from 1 to {MAX_MESSAGES} messages.", param="messages")

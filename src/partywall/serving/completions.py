@@ -9,7 +9,7 @@ from partywall.core.conversation import GenerationSettings, OutputFormat
 from partywall.core.errors import InvalidRequest
 from partywall.core.jobs import TokenPrompt
 from partywall.core.tokens import Tokens
-from partywall.serving.catalog import Catalog
+from partywall.serving.catalog import Catalog, ServedGenerator
 from partywall.serving.constraints import format_constraint
 from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
@@ -53,13 +53,7 @@ class Completions:
         def prepare() -> None:
             for index, source in enumerate(sources):
                 item = f"prompt[{index}]" if len(sources) > 1 else "prompt"
-                if not source:
-                    raise InvalidRequest(f"{item} is empty.", param=item)
-                if isinstance(source, str):
-                    tokens = model.tokenizer.encode_raw(source, frame=add_special_tokens)
-                else:
-                    check_ids(source, model.backend.capacity.vocab_size, item)
-                    tokens = Tokens.from_ids(source)
+                tokens = encode(model, source, item, add_special_tokens=add_special_tokens)
                 prompts.append(fit_prompt(context, model, tokens, settings, item))
                 echoes.append(_echo(model.tokenizer, source, tokens, prompts[-1].tokens) if echo else Echo())
                 context.memory.add(len(echoes[-1].text) * settings.n * BODY_BYTE_BYTES)
@@ -69,6 +63,16 @@ class Completions:
         if output_format:
             constraint = await context.offload(lambda: format_constraint(output_format, context.fields))
         return await generate(self._gate, context, model, prompts, settings, constraint=constraint), echoes
+
+
+def encode(model: ServedGenerator, source: Source, item: str, *, add_special_tokens: bool) -> Tokens:
+    """The prompt, before any of it is cut. An error names it `item`."""
+    if not source:
+        raise InvalidRequest(f"{item} is empty.", param=item)
+    if isinstance(source, str):
+        return model.tokenizer.encode_raw(source, frame=add_special_tokens)
+    check_ids(source, model.backend.capacity.vocab_size, item)
+    return Tokens.from_ids(source)
 
 
 def _echo(tokenizer: Tokenizer, source: Source, tokens: Tokens, kept: Tokens) -> Echo:

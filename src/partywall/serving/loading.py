@@ -12,6 +12,7 @@ from partywall.core.backend import ChatProvider, EmbeddingProvider, Generator, P
 from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
 from partywall.serving.catalog import HostedChat, HostedEmbedder, ServedGenerator, ServedModel, ServedPooler
+from partywall.serving.prefixes.room import check_file
 from partywall.text.pooling import PoolingSettings, read_pooling
 from partywall.text.prefixes import DeclaredPrefix, message_prefix
 from partywall.text.roles import RoleTokenizer
@@ -21,7 +22,7 @@ from partywall.text.tokenizer import Tokenizer
 MAX_WINDOW = 2**24  # tokens, for a model whose replicas decide
 
 _GENERATION_ONLY = {
-    *("default_max_tokens", "reply_format", "shared_prefixes"),
+    *("default_max_tokens", "reply_format", "shared_prefixes", "pinned_tokens"),
     *("kv_cache_tokens", "kv_cache_dtype", "eviction", "working_share"),
 }
 
@@ -48,10 +49,10 @@ class BackendOpener(Protocol):
     def provider(self, config: ModelConfig) -> ChatProvider | EmbeddingProvider: ...
 
 
-def load_model(config: ModelConfig, backends: BackendOpener) -> ServedModel:
+def load_model(config: ModelConfig, backends: BackendOpener, *, weights: bool = True) -> ServedModel:
     if config.provider:
         return _load_hosted(config, config.provider, backends)
-    checkpoint = find_checkpoint(config.source, config.revision, weights=config.upstream is None)
+    checkpoint = find_checkpoint(config.source, config.revision, weights=weights and config.upstream is None)
     if settings := read_pooling(checkpoint):
         return _load_pooler(config, checkpoint, settings, backends)
     return _load_generator(config, checkpoint, backends)
@@ -63,11 +64,10 @@ def _load_hosted(config: ModelConfig, provider: ProviderConfig, backends: Backen
         return HostedEmbedder(
             config=config, revision=provider.model, backend=cast(EmbeddingProvider, backend)
         )
+    prefixes = [message_prefix(prefix) for prefix in config.shared_prefixes]
+    check_file(config, prefixes, backend.capacity)
     return HostedChat(
-        config=config,
-        revision=provider.model,
-        backend=cast(ChatProvider, backend),
-        prefixes=[message_prefix(prefix) for prefix in config.shared_prefixes],
+        config=config, revision=provider.model, backend=cast(ChatProvider, backend), prefixes=prefixes
     )
 
 
@@ -81,7 +81,7 @@ def _load_generator(config: ModelConfig, checkpoint: Checkpoint, backends: Backe
     template = ChatTemplate.load(checkpoint, tokenizer, config.reply_format)
     prefixes = [DeclaredPrefix(prefix, tokenizer, template) for prefix in config.shared_prefixes]
     shared = [prefix.encode() for prefix in prefixes]
-    _check_prefixes(config, shared, capacity)
+    check_file(config, shared, capacity)
     eos_ids = _eos_ids(checkpoint, tokenizer, template)
     backend = backends.generator(ModelFiles(config, checkpoint, capacity, tokenizer), eos_ids, shared)
     tokenizer.window = backend.capacity.max_model_len  # which the engine may have shortened
@@ -154,16 +154,4 @@ def _vocab_size(config: ModelConfig, checkpoint: Checkpoint, tokenizer: Tokenize
 def check_started(model: ServedModel) -> None:
     """An upstream's window is known only once its backend has started."""
     if isinstance(model, ServedGenerator):
-        _check_prefixes(model.config, [prefix.encode() for prefix in model.prefixes], model.backend.capacity)
-
-
-def _check_prefixes(config: ModelConfig, prefixes: Sequence[SharedPrefix], capacity: Capacity) -> None:
-    for index, prefix in enumerate(prefixes):
-        where = f"{config.name}: shared_prefixes[{index}]"
-        if len(prefix.ids) >= capacity.max_model_len:
-            raise SetupError(
-                f"{where} has {len(prefix.ids)} tokens, which fill the window of {capacity.max_model_len}: "
-                "shorten it or raise max_model_len"
-            )
-        if max(prefix.ids, default=0) >= capacity.vocab_size:
-            raise SetupError(f"{where} has a token id outside the model's 0 to {capacity.vocab_size - 1}")
+        check_file(model.config, [prefix.encode() for prefix in model.prefixes], model.backend.capacity)

@@ -3,14 +3,22 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from partywall.config.models import ModelConfig
+from partywall.serving.allowances import allowances_set
 from partywall.tenancy import erasure
 from partywall.tenancy.alerts import read_alerts
 from partywall.tenancy.keys import KeyKind, id_of
+from partywall.tenancy.reports import await_reports
 from partywall.tenancy.store import Store
 from partywall.tenancy.usage import Period, UsageReport
+
+if TYPE_CHECKING:
+    from partywall.serving.prefixes.operations import PrefixOperations
+    from partywall.serving.prefixes.room import Ruler
+
+ALLOWANCE_WAIT = 3.0  # a server learns of a change within 2 seconds
 
 Record = dict[str, Any]
 
@@ -32,10 +40,19 @@ class UsageTable:
 class Operations:
     """Times are Unix time, and `settings` are the fields of TenantSettings."""
 
-    def __init__(self, store: Store, models: Sequence[ModelConfig]) -> None:
-        """An erasure's receipt says which of the shared prefixes of `models` named the tenant."""
+    def __init__(
+        self, store: Store, models: Sequence[ModelConfig], live: Mapping[str, "Ruler"] | None = None
+    ) -> None:
+        """`models` are the config file's. `live` has the rulers of those that this process serves."""
         self._store = store
         self._models = models
+        self._live = live or {}
+
+    @property
+    def prefixes(self) -> "PrefixOperations":
+        from partywall.serving.prefixes.operations import PrefixOperations  # slow: it can load a tokenizer
+
+        return PrefixOperations(self._store, self._models, self._live)
 
     @property
     def location(self) -> str:
@@ -53,6 +70,22 @@ class Operations:
 
     def set_tenant(self, name: str, settings: Mapping[str, Any]) -> Record:
         return self._store.set_tenant(name, **settings).describe()
+
+    def allowance_warnings(self, settings: Mapping[str, Any]) -> list[str]:
+        """What running servers make of the allowances, after a change with these settings."""
+        if not settings.get("cache_tokens"):
+            return []
+        total = allowances_set([tenant.policy for tenant in self._store.tenants()])
+        reports = await_reports(
+            self._store, lambda _, report: report.allowances_set in (None, total), ALLOWANCE_WAIT
+        )
+        current = [
+            each
+            for models in reports.running.values()
+            for each in models.values()
+            if each.allowances_set == total
+        ]
+        return sorted({report.allowance_warning for report in current if report.allowance_warning})
 
     def suspend(self, name: str) -> Record:
         return self._store.suspend(name).describe()

@@ -3,108 +3,147 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable
 from math import inf
-from typing import TypeVar
+from pathlib import Path
 
 from partywall.core.errors import SetupError, Unavailable
-from partywall.core.prefixes import SharedPrefix
-from partywall.core.relay import MessagePrefix
-from partywall.core.scope import TenantPolicy
-from partywall.serving.catalog import Catalog, HostedChat, ServedGenerator, ServedModel
-from partywall.tenancy import erasure
+from partywall.serving.catalog import Catalog, ServedModel
+from partywall.serving.prefixes.keeper import PrefixKeeper
+from partywall.serving.tending import Tender, wait_until_due
+from partywall.tenancy import erasure, reports
 from partywall.tenancy.service import Tenancy
 
 log = logging.getLogger(__name__)
-
-TENDING_SECONDS = 10  # a template may write today's date into a prefix
-
-PrefixT = TypeVar("PrefixT", SharedPrefix, MessagePrefix)
 
 
 class Upkeep:
     """Adds and removes models, and tells each of allowances, erasures and shared prefixes."""
 
     def __init__(
-        self, tenancy: Tenancy, catalog: Catalog, end_disallowed: Callable[[], Counter[str]]
+        self,
+        tenancy: Tenancy,
+        catalog: Catalog,
+        end_disallowed: Callable[[], Counter[str]],
+        config_file: Path | None = None,
     ) -> None:
         """`end_disallowed` ends the requests of revoked keys and stopped tenants, and counts them."""
         self._tenancy = tenancy
         self._catalog = catalog
         self._end_disallowed = end_disallowed
-        self._policies: dict[ServedModel, list[TenantPolicy]] = {}  # as each was last told
+        self._config_file = config_file
+        self._tenders: dict[str, Tender] = {}  # of the models in the catalog
+        self._tasks: asyncio.TaskGroup | None = None  # while it runs
+        self._tending: dict[Tender, asyncio.Task[None]] = {}
         self._erased = self._erased_now()
         self._response_ttls = self._response_ttls_now()  # as they were last applied
         self._unconfirmed: dict[str, erasure.ServerReport] = {}
-        self._tending_due = asyncio.Event()
-        self._tending = asyncio.Lock()  # a backend that is closed would never finish computing a prefix
+        self._confirming_due = asyncio.Event()
+
+    def keepers(self) -> dict[str, PrefixKeeper]:
+        """By model."""
+        return {name: tender.prefixes for name, tender in self._tenders.items() if tender.prefixes}
 
     async def start(self) -> None:
-        await self._tenancy.directory.refresh()  # a tenant may have been erased while the models loaded
+        """The server holds its lease by now, so that its reports count as a running server's."""
+        store, directory = self._tenancy.store, self._tenancy.directory
+        await directory.refresh()  # a tenant may have been erased while the models loaded
         await self._on_change()
-        for model in self._catalog:
-            await self._set_prefixes(model)
+        await store.in_thread(store.finish_erasures)
+        await store.in_thread(reports.forget_stopped, store)
+        for tender in self._tenders.values():
+            await tender.tell_prefixes()
+            await tender.report()
+        for prefix in directory.prefixes:
+            if prefix.model not in self._tenders or not self._tenders[prefix.model].prefixes:
+                log.warning(
+                    "the prefix %s is not shared: no model %s generates here", prefix.name, prefix.model
+                )
 
     async def run(self) -> None:
-        """Runs for ever. Slow work, such as computing a prefix, has a task apart from the changes."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._tenancy.directory.follow(self._on_change))
-            tasks.create_task(self._tend())
+        """Runs for ever. Slow work, such as computing a prefix, has tasks apart from the changes."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                self._tasks = tasks
+                tasks.create_task(self._tenancy.directory.follow(self._on_change))
+                tasks.create_task(self._confirm())
+                for tender in self._tenders.values():
+                    self._tend(tender)
+        finally:
+            self._tasks = None
 
     async def add(self, model: ServedModel) -> None:
         """Tenants see it only once it is ready. It takes the place of any model of its name."""
         await model.backend.start()
+        tender, directory = (
+            Tender(model, self._tenancy, self._erased, self._config_file),
+            self._tenancy.directory,
+        )
         try:
-            await self._tell_tenants(model)
+            await tender.tell_tenants(directory.policies())
+            if tender.prefixes:
+                await tender.prefixes.start(directory.prefixes)
             # A tenant may come or be erased during either wait, so the last look is one that didn't wait.
-            while await self._set_prefixes(model) | await self._tell_tenants(model):
+            while await tender.tell_prefixes() | await tender.tell_tenants(directory.policies()):
                 pass
         except BaseException:
-            await self._close(model)
+            await self._close(tender)
             raise
-        if replaced := self._catalog.put(model):
+        replaced, self._tenders[model.name] = self._tenders.get(model.name), tender
+        self._catalog.put(model)
+        self._tend(tender)
+        if replaced:
             await self._close(replaced)
 
     async def remove(self, name: str) -> None:
         """The model's running requests fail."""
-        await self._close(self._catalog.remove(name))
+        self._catalog.remove(name)
+        await self._close(self._tenders.pop(name))
+        if self._tasks:  # or the server is stopping, and commands will need its last report
+            store = self._tenancy.store
+            await store.in_thread(reports.withdraw_report, store, self._tenancy.journal.server, name)
 
-    async def _close(self, model: ServedModel) -> None:
-        async with self._tending:
-            self._policies.pop(model, None)
-            self._catalog.prefixes.pop(model, None)
-            self._catalog.message_prefixes.pop(model, None)
-            await model.backend.close()
+    def _tend(self, tender: Tender) -> None:
+        if self._tasks:
+            tender.due.set()
+            self._tending[tender] = self._tasks.create_task(tender.run(self._confirming_due.set))
+
+    async def _close(self, tender: Tender) -> None:
+        if task := self._tending.pop(tender, None):  # a backend that is closed would never finish a prefix
+            task.cancel()
+            await asyncio.wait([task])
+        await tender.model.backend.close()
 
     async def _on_change(self) -> None:
         ended, models = self._end_disallowed(), list(self._catalog)
-        for name in self._erased_now() - self._erased:
+        configs, found = [model.config for model in models], {}
+        for name in self._erased_now() - self._erased:  # before any wait, in which the prefixes might go
+            self._erased.add(name)
+            dropped = {model: keeper.orphans(name) for model, keeper in self.keepers().items()}
+            found[name] = dropped, erasure.config_entries(configs, name, self._erased)
+        for name, (dropped, entries) in found.items():
             tokens = await asyncio.gather(*(model.backend.erase(name) for model in models))
             zeroed = {model.name: count for model, count in zip(models, tokens, strict=True)}
             self._tenancy.monitor.forget(name)
-            self._erased.add(name)
-            entries = erasure.config_entries([model.config for model in models], name, self._erased)
-            dropped = {model.name: self._orphans(model, name) for model in models}
             self._unconfirmed[name] = erasure.ServerReport(ended[name], zeroed, dropped, entries)
-            self._tending_due.set()
-        await asyncio.gather(*map(self._tell_tenants, self._catalog))
+            self._confirming_due.set()
+        policies = self._tenancy.directory.policies()
+        await asyncio.gather(*(tender.tell_tenants(policies) for tender in self._tenders.values()))
+        for tender in self._tenders.values():
+            tender.due.set()
 
-    async def _tend(self) -> None:
+    async def _confirm(self) -> None:
+        store = self._tenancy.store
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TENDING_SECONDS):
-                    await self._tending_due.wait()
-            self._tending_due.clear()
-            reports = dict(self._unconfirmed)
+            await wait_until_due(self._confirming_due)
+            # A tenant is erased from this server only when the prefixes that were its alone are gone too.
+            keepers = self.keepers().values()
+            erased = [name for name in self._unconfirmed if not any(each.orphans(name) for each in keepers)]
             try:
-                async with self._tending:
-                    for model in self._catalog:
-                        await self._set_prefixes(model)
-                # Only now, with its prefixes gone too, is a tenant erased from this server.
-                for name, report in reports.items():
-                    await self._confirm_erasure(name, report)
+                if erased:
+                    await store.in_thread(store.finish_erasures)
+                for name in erased:
+                    await self._confirm_erasure(name, self._unconfirmed[name])
                 await self._apply_response_ttls()
             except (SetupError, Unavailable) as error:
                 log.error("%s", error)
@@ -124,47 +163,6 @@ class Upkeep:
         ]:
             await self._tenancy.shelf.expire(tenant)
         self._response_ttls = ttls
-
-    async def _tell_tenants(self, model: ServedModel) -> bool:
-        """Returns whether they had changed."""
-        policies = self._tenancy.directory.policies()
-        if not isinstance(model, ServedGenerator) or policies == self._policies.get(model):
-            return False
-        self._policies[model] = policies
-        await model.backend.set_tenants(policies)
-        return True
-
-    async def _set_prefixes(self, model: ServedModel) -> bool:
-        """Returns whether they had changed."""
-        if isinstance(model, HostedChat):
-            return await self._declare(
-                model, model.prefixes, self._catalog.message_prefixes, model.backend.set_prefixes
-            )
-        if isinstance(model, ServedGenerator):
-            encoded = [await asyncio.to_thread(prefix.encode) for prefix in model.prefixes]
-            return await self._declare(model, encoded, self._catalog.prefixes, model.backend.set_prefixes)
-        return False
-
-    async def _declare(
-        self,
-        model: ServedModel,
-        declared: Sequence[PrefixT],
-        known: dict[ServedModel, list[PrefixT]],
-        tell: Callable[[Sequence[PrefixT]], Awaitable[None]],
-    ) -> bool:
-        prefixes = [
-            replace(each, audience=each.audience and each.audience - self._erased) for each in declared
-        ]
-        if prefixes == known.get(model):
-            return False
-        await tell([each for each in prefixes if each.audience != frozenset()])
-        known[model] = prefixes
-        return True
-
-    def _orphans(self, model: ServedModel, name: str) -> int:
-        """How many of the model's prefixes lost the last of their audience with this tenant."""
-        audiences = [set(each.audience) for each in model.config.shared_prefixes if each.audience != "all"]
-        return sum(name in audience and audience <= self._erased for audience in audiences)
 
     def _response_ttls_now(self) -> dict[str, float]:
         return {

@@ -104,7 +104,8 @@ class Database:
         with self.write() as connection:
             rows = [as_dict(row) for row in connection.execute(table.select())]
             connection.execute(table.delete())
-            connection.execute(table.insert(), rows)
+            if rows:
+                connection.execute(table.insert(), rows)
         with self.read() as connection:
             return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one().busy
 

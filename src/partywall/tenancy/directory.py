@@ -1,8 +1,8 @@
-"""A server's copy of the tenants and keys, so that no request waits for the store."""
+"""A server's copy of the tenants, keys and prefixes, so that no request waits for the store."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from partywall.core.errors import Forbidden, Unauthenticated
 from partywall.core.scope import Narrowing, Scope, TenantPolicy, derive_scope
 from partywall.tenancy.health import StoreHealth
 from partywall.tenancy.keys import Key, digest_of
+from partywall.tenancy.prefixes import StoredPrefix
 from partywall.tenancy.store import Changes, Store
 from partywall.tenancy.tenants import Tenant
 
@@ -47,6 +48,7 @@ class Directory:
         self._tenants: dict[str, Tenant] = {}
         self._keys: dict[bytes, Key] = {}
         self._used: set[str] = set()
+        self.prefixes: Sequence[StoredPrefix] = ()  # oldest first. It is replaced, never changed
         self._hurry = asyncio.Event()
         self._next_poll = asyncio.Event()  # set when a poll that has yet to begin is over
         if changes := store.changes_since(0):
@@ -121,9 +123,12 @@ class Directory:
         if changes.revision < self._revision:
             self._tenants.clear()
             self._keys.clear()
+            self.prefixes = ()
         self._revision = changes.revision
         self._tenants |= {tenant.name: tenant for tenant in changes.tenants}
         self._keys |= {key.digest: key for key in changes.keys}
+        unchanged = changes.prefix_names - {prefix.name for prefix in changes.prefixes}
+        self.prefixes = (*(each for each in self.prefixes if each.name in unchanged), *changes.prefixes)
 
     def _valid(self, digest: bytes) -> Key:
         key = self._keys.get(digest)

@@ -4,9 +4,11 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 
+from sqlalchemy import select
+
 from partywall.config.models import ModelConfig
 from partywall.tenancy.leases import Leases
-from partywall.tenancy.schema import alerts, erasures, tenants
+from partywall.tenancy.schema import alerts, audit_log, erasures, prefixes, tenants
 from partywall.tenancy.store import SERVER_LEASE, Store
 
 DEFAULT_WAIT = 20.0
@@ -34,6 +36,7 @@ def erase(store: Store, name: str, models: Sequence[ModelConfig], wait: float = 
     """Blocks for up to `wait` seconds. For a tenant already erased, it gives the receipt as of now."""
     if store.tenant(name).status != "erased":
         store.erase(name)
+    store.finish_erasures()
     deadline = time.monotonic() + wait
     while True:
         reports = _reports(store, name)
@@ -77,24 +80,43 @@ def _reports(store: Store, tenant: str) -> dict[str, ServerReport | None]:
         return {row.server: row.report and ServerReport(**row.report) for row in connection.execute(query)}
 
 
+def _prefixes_of(store: Store, tenant: str) -> tuple[list[str], list[str]]:
+    """The stored prefixes that went with it, and those whose audience it left. Only the log remembers."""
+    erasing = audit_log.c.action.in_(["tenant.erase", "prefix.erase"])
+    query = select(audit_log.c.detail).where(audit_log.c.tenant == tenant, erasing)
+    with store.database.read() as connection:
+        details = connection.scalars(query).all()
+    return (
+        [name for detail in details for name in detail.get("prefixes_removed", ())],
+        [name for detail in details for name in detail.get("audiences_left", ())],
+    )
+
+
 def _receipt(
     store: Store, name: str, reports: dict[str, ServerReport | None], models: Sequence[ModelConfig]
 ) -> Receipt:
     erased = [f"keys revoked: {len(store.keys(name))}", "its settings and its alerts"]
     unreachable = []
     kept = ["its name, which can't be used again", "its usage records and its lines of the audit log"]
-    if store.database.scrub(tenants):
-        erased.append("its secret, overwritten in the store's files")
-        kept.append("its secret, in any backup made before now")
-    elif store.database.is_sqlite:
-        kept.append(
-            "its secret, in backups, and in the write-ahead log of a busy store: erase again to clear that"
-        )
-    else:
-        erased.append("its secret, removed from the store")
-        kept.append(
-            "its secret, in PostgreSQL's dead rows, write-ahead log and backups, until they are recycled"
-        )
+    removed, left = _prefixes_of(store, name)
+    destroyed = {"its secret": tenants}
+    if removed:
+        destroyed[f"the text of the shared prefixes left with no audience ({', '.join(removed)})"] = prefixes
+    if left:
+        erased.append(f"its place in the audience of shared prefixes ({', '.join(left)})")
+    for what, table in destroyed.items():
+        if store.database.scrub(table):
+            erased.append(f"{what}, overwritten in the store's files")
+            kept.append(f"{what}, in any backup made before now")
+        elif store.database.is_sqlite:
+            kept.append(
+                f"{what}, in backups, and in the write-ahead log of a busy store: erase again to clear that"
+            )
+        else:
+            erased.append(f"{what}, removed from the store")
+            kept.append(
+                f"{what}, in PostgreSQL's dead rows, write-ahead log and backups, until they are recycled"
+            )
 
     entries = config_entries(
         models, name, {tenant.name for tenant in store.tenants() if tenant.status == "erased"}

@@ -5,7 +5,7 @@ from sqlalchemy import JSON, BigInteger, Column, Double, Index, Integer, LargeBi
 # There are two histories. An earlier release refuses a store that is ahead of it in the first, so a table
 # that such a release can do without is added in the second, and both releases can share one store.
 HEAD = "0001"
-ADDITIONS_HEAD = "0002"
+ADDITIONS_HEAD = "0003"
 
 metadata = MetaData()
 
@@ -106,6 +106,27 @@ passes = Table(
     Column("name", String, primary_key=True),
     Column("evidence", JSON, nullable=False),
     Column("expires_at", Double, nullable=False),
+)
+
+# A null audience is every tenant. The content comes last, so that SQLite reads the rest without it.
+prefixes = Table(
+    "prefixes",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("model", String, nullable=False),
+    Column("audience", JSON(none_as_null=True)),
+    Column("tokens", BigInteger, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("revision", BigInteger, nullable=False),
+    Column("content", JSON, nullable=False),
+)
+
+model_reports = Table(
+    "model_reports",
+    metadata,
+    Column("server", String, primary_key=True),
+    Column("model", String, primary_key=True),
+    Column("report", JSON, nullable=False),
 )
 
 # What each server did about a tenant's erasure. The report is null until the server has done it.

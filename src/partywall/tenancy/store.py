@@ -1,4 +1,4 @@
-"""Tenants and keys. Each change is one transaction, which also writes its line of the audit log."""
+"""Tenants, keys and prefixes. Each change is one transaction, which also writes its line of the audit log."""
 
 import asyncio
 import copy
@@ -6,20 +6,21 @@ import getpass
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection, Row, func, literal, select
 
 from partywall.core.errors import InvalidRequest, NotFound
-from partywall.tenancy import schema
+from partywall.tenancy import prefixes, schema
 from partywall.tenancy.database import Database, as_dict
 from partywall.tenancy.keys import Key, KeyKind, digest_of, id_of, new_key
-from partywall.tenancy.tenants import Tenant, TenantSettings, is_name
+from partywall.tenancy.prefixes import StoredPrefix
+from partywall.tenancy.tenants import Tenant, TenantSettings, check_name, is_name
 from partywall.tenancy.times import timestamp
 
 MAX_LABEL = 200
@@ -37,9 +38,13 @@ _ADDED_SETTINGS = {"response_ttl", "disk_tokens"}
 
 
 class Conflict(InvalidRequest):
-    """The change can't be made to the tenant as it is now."""
+    """The change can't be made to the tenant or the prefix as it is now."""
 
     code = "conflict"
+
+
+class Outdated(Conflict):
+    """The prefixes have changed since a new one was measured against them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +52,8 @@ class Changes:
     revision: int
     tenants: list[Tenant]
     keys: list[Key]
+    prefixes: list[StoredPrefix]
+    prefix_names: frozenset[str]  # of all that there are, since one that is removed leaves no row
 
 
 class Store:
@@ -76,12 +83,7 @@ class Store:
 
     def add_tenant(self, name: str, /, **settings: Any) -> str:
         """Returns the tenant's first key. `settings` are the fields of TenantSettings."""
-        if not is_name(name):
-            raise InvalidRequest(
-                "a tenant's name has 1 to 64 letters, digits, dots, dashes and underscores, "
-                "starts with a letter or a digit, and is not `all`",
-                param="name",
-            )
+        check_name(name, "a tenant")
         values = TenantSettings().changed(settings)
         tenants = schema.tenants
         with self._change("tenant.add", name) as change:
@@ -123,7 +125,7 @@ class Store:
             )
 
     def erase(self, name: str) -> None:
-        """Revoke the keys, destroy the secret, and ask each running server to zero the pages.
+        """Revoke the keys, destroy the secret and its own prefixes, and ask servers to zero the pages.
 
         The name stays, so that it is never used again.
         """
@@ -136,6 +138,7 @@ class Store:
             revoke = keys.update().values(revoked_at=revoked_at, label="", revision=change.revision)
             execute(revoke.where(keys.c.tenant == name))
             execute(schema.alerts.delete().where(schema.alerts.c.tenant == name))
+            change.detail |= prefixes.leave_audiences(change.connection, name)
             running = select(literal(name), leases.c.name).where(
                 leases.c.name.startswith(SERVER_LEASE),
                 leases.c.expires_at > self.database.now(change.connection),
@@ -177,6 +180,55 @@ class Store:
             change.subject, change.detail["key"] = row.tenant, row.id
             return Key(*row)
 
+    def put_prefix(self, prefix: StoredPrefix, beside: Sequence[StoredPrefix]) -> StoredPrefix:
+        """`beside` has all the prefixes that were stored when it was found to fit.
+
+        Measuring is too slow to do under the store's lock, so a change since then raises Outdated.
+        """
+        with self._change("prefix.add", None) as change:
+            known = {each.name: each.revision for each in beside}
+            if prefixes.revisions(change.connection) != known:
+                raise Outdated("other prefixes are being changed; try again")
+            living = select(schema.tenants.c.name).where(schema.tenants.c.status != "erased")
+            if unknown := sorted(set(prefix.audience or ()) - set(change.connection.scalars(living))):
+                raise InvalidRequest(
+                    f"there is no tenant named {unknown[0][:64]!r}; `partywall tenant list` shows them",
+                    param="audience",
+                )
+            stored = replace(prefix, revision=change.revision)
+            prefixes.write(change.connection, stored)
+            change.detail |= {"prefix": prefix.name, "model": prefix.model, "tokens": prefix.tokens}
+            change.detail |= {"audience": prefix.audience or "all", "replaced": prefix.name in known}
+            return stored
+
+    def remove_prefix(self, name: str) -> None:
+        with self._change("prefix.remove", None) as change:
+            if not (is_name(name) and prefixes.delete(change.connection, [name])):
+                raise NotFound(
+                    "the store has no such prefix; `partywall prefix list` shows their names, "
+                    "and which are in the config file"
+                )
+            change.detail["prefix"] = name
+
+    def finish_erasures(self) -> None:
+        """Does to the prefixes what an erasure by the first release has left undone."""
+        with self.database.read() as connection:
+            names = prefixes.erased_readers(connection)
+        for name in names:
+            with self._change("prefix.erase", name) as change:
+                change.detail |= prefixes.leave_audiences(change.connection, name)
+        if names:
+            self.scrub_prefixes()
+
+    def scrub_prefixes(self) -> bool:
+        """Overwrites the text of those that are gone. False if the store's files may still hold some."""
+        return self.database.scrub(schema.prefixes)
+
+    def prefixes(self) -> list[StoredPrefix]:
+        """Oldest first."""
+        with self.database.read() as connection:
+            return prefixes.read(connection)
+
     def note_uses(self, key_ids: Iterable[str]) -> None:
         keys = schema.keys
         used = select(self.database.each([[key_id] for key_id in key_ids])[0].as_string())
@@ -211,7 +263,9 @@ class Store:
             # Keys first: whatever is committed meanwhile, no key then arrives without its tenant.
             keys = [Key(*row) for row in connection.execute(_KEYS.where(schema.keys.c.revision > since))]
             rows = connection.execute(_TENANTS.where(schema.tenants.c.revision > since))
-            return Changes(revision, [_tenant(row) for row in rows], keys)
+            tenants = [_tenant(row) for row in rows]
+            names = frozenset(prefixes.revisions(connection))
+            return Changes(revision, tenants, keys, prefixes.read(connection, since), names)
 
     def audit_log(self, tenant: str | None = None, limit: int = 1000) -> list[dict[str, Any]]:
         """The latest changes, oldest first."""

@@ -81,8 +81,21 @@ def is_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and name.lower() != "all"
 
 
+def check_name(name: str, owner: str) -> None:
+    if not is_name(name):
+        raise InvalidRequest(
+            f"{owner}'s name has 1 to 64 letters, digits, dots, dashes and underscores, "
+            "starts with a letter or a digit, and is not `all`",
+            param="name",
+        )
+
+
 def invalid_field(error: ValidationError) -> InvalidRequest:
     problem = error.errors(include_input=False)[0]
     name = ".".join(map(str, problem["loc"]))[:64]
-    what = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"]
+    what = (
+        "unknown field"
+        if problem["type"] == "extra_forbidden"
+        else problem["msg"].removeprefix("Value error, ")
+    )
     return InvalidRequest(f"{name}: {what}" if name else what, param=name or None)

@@ -1,7 +1,8 @@
 """Turns a declared prefix into the tokens or the messages with which applications' requests really begin."""
 
 from collections.abc import Sequence
-from itertools import takewhile
+from contextlib import suppress
+from itertools import product, takewhile
 
 from partywall.config.files import read_text
 from partywall.config.models import MessageConfig, PrefixConfig
@@ -9,6 +10,7 @@ from partywall.core.conversation import Message, Tool
 from partywall.core.errors import InvalidRequest, SetupError
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.relay import MessagePrefix
+from partywall.text.calls import PROBE_TOOL, PROBE_USER
 from partywall.text.system_messages import TemplateMessage
 from partywall.text.template import ChatTemplate
 from partywall.text.tokenizer import Tokenizer
@@ -28,19 +30,32 @@ def message_prefix(config: PrefixConfig) -> MessagePrefix:
     messages = config.messages or []
     if config.role:
         messages = [MessageConfig(role=config.role, content=prefix_text(config) or "")]
-    functions = [tool.function for tool in config.tools or ()]
     return MessagePrefix(
         tuple(Message(each.role, each.content, each.name) for each in messages),
-        tuple(
-            Tool(each.name, each.description or "", each.parameters or {}, bool(each.strict))
-            for each in functions
-        ),
+        declared_tools(config),
         _audience(config),
+    )
+
+
+def declared_tools(config: PrefixConfig) -> tuple[Tool, ...]:
+    functions = [tool.function for tool in config.tools or ()]
+    return tuple(
+        Tool(each.name, each.description or "", each.parameters or {}, bool(each.strict))
+        for each in functions
     )
 
 
 def _audience(config: PrefixConfig) -> frozenset[str] | None:
     return None if config.audience == "all" else frozenset(config.audience)
+
+
+def clock_reading(template: ChatTemplate) -> list[tuple[int, ...]]:
+    """Changes when the template's date does. Some write one only with tools, or with no system message."""
+    readings = []
+    for opening, tools in product(([], [{"role": "system", "content": "a"}]), ([], [PROBE_TOOL])):
+        with suppress(InvalidRequest):
+            readings.append(template.encode([*opening, PROBE_USER], tools=tools).ids)
+    return readings
 
 
 class DeclaredPrefix:

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,14 +18,16 @@ from partywall.core.errors import (
     Forbidden,
     InvalidRequest,
     NotFound,
+    SetupError,
     Unauthenticated,
     Unavailable,
     WrongMethod,
 )
 from partywall.http.admin import page
 from partywall.http.admin.metrics import Collector
-from partywall.http.admin.routes import STORE_ROUTES, AdminRequest
+from partywall.http.admin.routes import CREATING_ROUTES, STORE_ROUTES, AdminRequest
 from partywall.http.transport.body import inflate, is_compressed, read_body
+from partywall.http.transport.endpoint import Endpoint
 from partywall.http.transport.errors import error_response, presentable
 from partywall.http.transport.front import api_key
 from partywall.http.transport.json_response import JSONResponse
@@ -33,12 +35,14 @@ from partywall.serving.catalog import Catalog
 from partywall.serving.operations import Operations
 from partywall.serving.replicas import describe_replicas, drain_replica
 from partywall.serving.snapshot import Snapshot
+from partywall.serving.upkeep import Upkeep
 from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.keys import Key
 from partywall.tenancy.service import Tenancy
 from partywall.tenancy.store import Conflict
 
 MAX_BODY_BYTES = 2**20
+MAX_PREFIX_BODY_BYTES = 16 * 2**20  # it may hold a tenant's whole request
 
 ROUTES: dict[str, Collection[str]] = {
     "/": ["GET"],
@@ -54,9 +58,14 @@ _PATTERNS = {route: compile_path(route)[0] for route in ROUTES}
 class Admin:
     """The application on the admin port."""
 
-    def __init__(self, tenancy: Tenancy, catalog: Catalog) -> None:
+    def __init__(
+        self, tenancy: Tenancy, catalog: Catalog, upkeep: Upkeep, endpoints: Sequence[Endpoint]
+    ) -> None:
+        """`endpoints` are the tenants', which read a request that is to be explained."""
         self._tenancy = tenancy
         self._catalog = catalog
+        self._upkeep = upkeep
+        self._endpoints = endpoints
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -92,9 +101,11 @@ class Admin:
         reads = request.method == "GET"
         if not reads and key.kind != "admin":
             raise Forbidden("A viewer key only reads.")
-        fields = dict(request.query_params) if reads else await _fields(request)
+        limit = MAX_PREFIX_BODY_BYTES if route.startswith("/admin/prefixes") else MAX_BODY_BYTES
+        fields = dict(request.query_params) if reads else await _fields(request, limit)
+        rulers = {model: keeper.ruler for model, keeper in self._upkeep.keepers().items()}
         operations = Operations(
-            self._tenancy.store.acting_as(key.id), [model.config for model in self._catalog]
+            self._tenancy.store.acting_as(key.id), [model.config for model in self._catalog], rulers
         )
         if route in ("/", "/metrics"):
             state = await Snapshot.take(self._tenancy, self._catalog)
@@ -107,11 +118,11 @@ class Admin:
             return JSONResponse({"data": describe_replicas(self._catalog)})
 
         result = await asyncio.to_thread(
-            STORE_ROUTES[route][request.method], operations, AdminRequest(name, fields)
+            STORE_ROUTES[route][request.method], operations, AdminRequest(name, fields, self._endpoints)
         )
         if not reads:
             await self._tenancy.directory.catch_up()  # on this server, a change holds once it is answered
-        return JSONResponse(result, 201 if "key" in result else 200)
+        return JSONResponse(result, 201 if request.method == "POST" and route in CREATING_ROUTES else 200)
 
     def _page(self, state: Snapshot, operations: Operations) -> Response:
         alerts = None
@@ -128,20 +139,23 @@ class Admin:
 
 def _route(path: str, method: str) -> tuple[str, str]:
     """The route, and the name in the path."""
+    allowed: list[str] = []
     for route, pattern in _PATTERNS.items():
-        if match := pattern.match(path):
-            if method not in ROUTES[route]:
-                raise WrongMethod(f"This route takes {', '.join(ROUTES[route])}.")
-            return route, match.groupdict().get("name", "")
+        if match := pattern.match(path):  # two do for a prefix that is named explain
+            if method in ROUTES[route]:
+                return route, match.groupdict().get("name", "")
+            allowed += ROUTES[route]
+    if allowed:
+        raise WrongMethod(f"This route takes {', '.join(allowed)}.")
     raise NotFound("There is no such route.")
 
 
-async def _fields(request: Request) -> dict[str, Any]:
+async def _fields(request: Request, limit: int) -> dict[str, Any]:
     if request.query_params:
         raise InvalidRequest("Send the fields of a change as a JSON body, not in the query.")
-    body = await read_body(request.headers, request.receive, MAX_BODY_BYTES)
+    body = await read_body(request.headers, request.receive, limit)
     if body and is_compressed(request.headers):
-        body = inflate(body, MAX_BODY_BYTES)
+        body = inflate(body, limit)
     with suppress(orjson.JSONDecodeError):
         fields = orjson.loads(body or b"{}")
         if isinstance(fields, dict):
@@ -158,6 +172,8 @@ def _url(fields: dict[str, Any]) -> str:
 def _failure(error: Exception) -> Response:
     if isinstance(error, StoreUnavailable):  # the operator may be told why
         error = Unavailable(str(error), code=error.code)
+    elif isinstance(error, SetupError):  # as when another gateway's model can't be loaded here
+        error = InvalidRequest(str(error), code=error.code)
     response = error_response(presentable(error))
     if isinstance(error, Conflict):
         response.status_code = 409

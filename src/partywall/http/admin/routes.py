@@ -1,13 +1,17 @@
 """The admin API's routes to the store. Each reads its fields, and blocks on one operation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from partywall.core.errors import InvalidRequest
+from partywall.core.relay import as_json
+from partywall.http.admin.explain import explain_request
+from partywall.http.transport.endpoint import Endpoint
 from partywall.serving.operations import Operations
+from partywall.serving.prefixes.operations import DEFAULT_WAIT
 from partywall.tenancy.keys import KeyKind
 from partywall.tenancy.tenants import invalid_field
 from partywall.tenancy.times import parse_period, parse_time
@@ -42,6 +46,24 @@ class _Alerts(_Latest):
     since: str | None = None
 
 
+class _Waiting(_Fields):
+    wait: float = Field(default=DEFAULT_WAIT, ge=0, le=600)
+
+
+class _NewPrefix(_Waiting):
+    model_config = ConfigDict(extra="allow")  # the rest is an entry of `shared_prefixes`
+
+    name: str
+    model: str
+    replace: bool = False
+
+
+class _ToExplain(_Fields):
+    tenant: str
+    request: dict[str, Any]
+    api: str | None = None
+
+
 FieldsT = TypeVar("FieldsT", bound=_Fields)
 
 
@@ -49,6 +71,7 @@ FieldsT = TypeVar("FieldsT", bound=_Fields)
 class AdminRequest:
     name: str  # from the path
     fields: dict[str, Any]  # the query of a GET, and otherwise the body
+    endpoints: Sequence[Endpoint]  # the tenants'
 
     def parse(self, shape: type[FieldsT]) -> FieldsT:
         try:
@@ -67,7 +90,7 @@ def _add_tenant(operations: Operations, request: AdminRequest) -> Mapping[str, A
     if not isinstance(name, str):
         raise InvalidRequest("name: a string is required", param="name")
     key = operations.add_tenant(name, request.fields)
-    return operations.tenant(name) | asdict(key)
+    return operations.tenant(name) | asdict(key) | _warnings(operations, request)
 
 
 def _list_tenants(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
@@ -76,7 +99,12 @@ def _list_tenants(operations: Operations, request: AdminRequest) -> Mapping[str,
 
 
 def _set_tenant(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
-    return operations.set_tenant(request.name, request.fields)
+    return operations.set_tenant(request.name, request.fields) | _warnings(operations, request)
+
+
+def _warnings(operations: Operations, request: AdminRequest) -> dict[str, Any]:
+    warnings = operations.allowance_warnings(request.fields)
+    return {"warnings": warnings} if warnings else {}
 
 
 def _erase(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
@@ -91,6 +119,27 @@ def _add_key(operations: Operations, request: AdminRequest) -> Mapping[str, Any]
 
 def _list_keys(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
     return {"data": operations.keys(request.parse(_OfTenant).tenant)}
+
+
+def _add_prefix(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    new = request.parse(_NewPrefix)
+    entry = new.model_extra or {}
+    return asdict(operations.prefixes.add(new.name, new.model, entry, replacing=new.replace, wait=new.wait))
+
+
+def _list_prefixes(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    request.parse(_Fields)
+    return {"data": operations.prefixes.describe()}
+
+
+def _remove_prefix(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    return asdict(operations.prefixes.remove(request.name, request.parse(_Waiting).wait))
+
+
+def _explain(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    asked = request.parse(_ToExplain)
+    body = as_json(asked.request)
+    return explain_request(operations, request.endpoints, body, tenant=asked.tenant, api=asked.api)
 
 
 def _usage(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
@@ -126,7 +175,12 @@ STORE_ROUTES: dict[str, dict[str, AdminHandler]] = {
     "/admin/tenants/{name}/erase": {"POST": _erase},
     "/admin/keys": {"GET": _list_keys, "POST": _add_key},
     "/admin/keys/{name}/revoke": {"POST": _by_name(Operations.revoke_key)},
+    # No GET gives a prefix's text, since viewers may send any.
+    "/admin/prefixes": {"GET": _list_prefixes, "POST": _add_prefix},
+    "/admin/prefixes/explain": {"POST": _explain},
+    "/admin/prefixes/{name}": {"DELETE": _remove_prefix},
     "/admin/usage": {"GET": _usage},
     "/admin/alerts": {"GET": _alerts},
     "/admin/log": {"GET": _log},
 }
+CREATING_ROUTES = ("/admin/tenants", "/admin/keys", "/admin/prefixes")

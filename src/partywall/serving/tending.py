@@ -1,0 +1,97 @@
+"""The slow part of one model's upkeep: its shared prefixes, and its report to the commands."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
+from pathlib import Path
+
+from partywall.core.errors import SetupError, Unavailable
+from partywall.core.scope import TenantPolicy
+from partywall.serving.allowances import allowance_warning, allowances_set
+from partywall.serving.catalog import HostedChat, ServedGenerator, ServedModel
+from partywall.serving.prefixes.finding import rendering_settings
+from partywall.serving.prefixes.keeper import PrefixKeeper
+from partywall.serving.prefixes.room import Ruler
+from partywall.tenancy.alerts import AlertRecord
+from partywall.tenancy.reports import ModelReport, write_report
+from partywall.tenancy.service import Tenancy
+
+log = logging.getLogger(__name__)
+
+TENDING_SECONDS = 10  # a template may write today's date into a prefix
+REPORT_SECONDS = 60  # a server that was cut off from the store may have had its report cleared away
+
+
+class Tender:
+    """Each model has one, with a task of its own, so that one model's slow prefix holds up no other."""
+
+    def __init__(
+        self, model: ServedModel, tenancy: Tenancy, erased: Set[str], config_file: Path | None
+    ) -> None:
+        self.model = model
+        self.due = asyncio.Event()
+        self.prefixes: PrefixKeeper | None = None
+        if isinstance(model, ServedGenerator | HostedChat):
+            self.prefixes = PrefixKeeper(Ruler(model), erased, tenancy.alert)
+        self._tenancy = tenancy
+        self._config_file = config_file and str(config_file.absolute())
+        self._policies: Sequence[TenantPolicy] | None = None  # as the backend was last told
+        self._allowances: tuple[int, str | None] = (0, None)  # their sum, and the warning about it
+        self._report: ModelReport | None = None
+        self._report_due = 0.0
+
+    async def tell_tenants(self, policies: Sequence[TenantPolicy]) -> bool:
+        """Returns whether they had changed."""
+        model = self.model
+        if not isinstance(model, ServedGenerator) or policies == self._policies:
+            return False
+        self._policies = policies
+        await model.backend.set_tenants(policies)
+        total, warning = allowances_set(policies), None
+        if total and not model.config.upstream and model.config.eviction == "reserved":
+            warning = allowance_warning(model.name, policies, (await model.backend.load()).allowances)
+        if warning and (total != self._allowances[0] or not self._allowances[1]):  # not for each new tenant
+            self._tenancy.alert(AlertRecord("allowances_exceed_pool", warning, model=model.name))
+        self._allowances = total, warning
+        return True
+
+    async def tell_prefixes(self) -> bool:
+        """Returns whether they had changed."""
+        return bool(self.prefixes and await self.prefixes.update(self._tenancy.directory.prefixes))
+
+    async def run(self, on_tended: Callable[[], None]) -> None:
+        """Runs for ever."""
+        while True:
+            await wait_until_due(self.due)
+            try:
+                await self.tell_prefixes()
+                on_tended()
+                await self.report()
+            except (SetupError, Unavailable) as error:
+                log.error("%s", error)
+
+    async def report(self) -> None:
+        model, prefixes, store = self.model, self.prefixes, self._tenancy.store
+        report = ModelReport(
+            task=model.task,
+            settings=rendering_settings(model) if prefixes else {},
+            config_file=self._config_file,
+            window=model.limit,
+            room=prefixes.room if prefixes else 0,
+            taken_by_file=prefixes.taken_by_file() if prefixes else {},
+            prefixes=prefixes.reports() if prefixes else {},
+            allowances_set=self._allowances[0] if isinstance(model, ServedGenerator) else None,
+            allowance_warning=self._allowances[1],
+        )
+        if report != self._report or time.monotonic() >= self._report_due:
+            await store.in_thread(write_report, store, self._tenancy.journal.server, model.name, report)
+            self._report, self._report_due = report, time.monotonic() + REPORT_SECONDS
+
+
+async def wait_until_due(due: asyncio.Event) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(TENDING_SECONDS):
+            await due.wait()
+    due.clear()

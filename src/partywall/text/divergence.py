@@ -1,0 +1,68 @@
+"""Where two texts part, and the likely reason."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+SHOWN = 60  # characters on each side of the place
+
+_BLANK = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]+")  # with those that take no width
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAY = r"\d{1,2}(?:st|nd|rd|th)?"
+_DATE = re.compile(
+    "|".join(
+        [
+            r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}",
+            r"\b\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}\b",
+            r"\d{4}年\d{1,2}月",
+            r"\d{1,2}:\d{2}(?::\d{2}(?:\.\d+)?)?",
+            rf"\b{_DAY}\.? (?:of )?{_MONTH}(?![a-z])(?:,? \d{{4}})?",
+            rf"\b{_MONTH} (?:\d{{4}}|{_DAY}(?:,? \d{{4}})?)\b",
+            r"\b(?:mon|tues|wednes|thurs|fri|satur|sun)day\b",
+            r"\b1\d{9}(?:\d{3})?\b",  # Unix time
+        ]
+    ),
+    re.IGNORECASE,
+)
+_SAME_AGAIN = 16  # characters that must match after the white space, for that to be the only difference
+
+
+@dataclass(frozen=True, slots=True)
+class Divergence:
+    place: int  # in characters
+    before: str  # what both have just before it
+    declared: str  # how each goes on
+    sent: str
+    kind: Literal["white_space", "date", "other_text"]
+
+
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def diverge(declared: str, sent: str) -> Divergence | None:
+    """None if `sent` begins with all of `declared`."""
+    if sent.startswith(declared):
+        return None
+    place = common_length(declared, sent)
+    start, end = max(0, place - SHOWN), place + SHOWN
+    kind: Literal["white_space", "date", "other_text"] = "other_text"
+    if _only_blanks_differ(declared[place:], sent[place:]):
+        kind = "white_space"
+    elif _dates(declared, place) != _dates(sent, place):
+        kind = "date"
+    return Divergence(place, declared[start:place], declared[place:end], sent[place:end], kind)
+
+
+def _only_blanks_differ(declared: str, sent: str) -> bool:
+    if not (_BLANK.match(declared) or _BLANK.match(sent)):
+        return False
+    return _BLANK.sub("", sent).startswith(_BLANK.sub("", declared)[:_SAME_AGAIN])
+
+
+def _dates(text: str, place: int) -> set[str]:
+    """Those that hold the place or begin soon after it, as when a line with a date is put in."""
+    found = _DATE.finditer(text, max(0, place - SHOWN), place + 2 * SHOWN)
+    return {date[0] for date in found if date.end() >= place and date.start() < place + SHOWN}
