@@ -77,6 +77,7 @@ def test_settings_are_set_kept_and_cleared(partywall):
         "no",
         "-",
         "86400",
+        "-",
     ]
 
 
