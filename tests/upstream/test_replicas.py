@@ -67,6 +67,21 @@ async def test_a_flood_delays_another_tenant_by_a_turn_and_fills_only_its_own_qu
     assert salts.index(scope_of("quiet").digest.hex()) <= 2
 
 
+@pytest.mark.parametrize(("kind", "replicas"), [("vllm", 1), ("vllm", 2), ("llama.cpp", 1)])
+async def test_two_tenants_long_requests_leave_a_seat_for_a_third(kind, replicas, engine, gateway):
+    fleet = [await engine(kind, slots=8) for _ in range(replicas)]
+    backend = await gateway(*fleet, concurrency=256 if kind == "llama.cpp" else 8)
+    for replica in fleet:
+        replica.hold_after = 0
+    requests = [asyncio.create_task(ask(backend, name)) for _ in range(12) for name in ("acme", "globex")]
+    await until(lambda: sum(counts(fleet)) + backend._fleet.router.waiting == 24)
+    assert counts(fleet) == [7] * replicas
+    await ask(backend, "initech", max_tokens=1)  # the stand-in holds only longer replies
+    for replica in fleet:
+        replica.go_on.set()
+    await asyncio.gather(*requests)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 async def test_a_killed_replica_loses_no_request_that_had_not_started(kind, engine, gateway, alerts):
     victim, survivor = await engine(kind), await engine(kind)

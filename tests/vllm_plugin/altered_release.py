@@ -18,6 +18,7 @@ from vllm.v1.request import Request
 from partywall.core.errors import SetupError
 from partywall.core.prefixes import PUBLIC_ROOT, page_keys
 from partywall.vllm_plugin.settings import FOLDER_VARIABLE, Handover
+from partywall.vllm_plugin.turns import Turns
 from tests.vllm_plugin.engine import PAGE
 from tests.vllm_plugin.real_engine import build_scheduler, engine_config, plugin
 from tests.vllm_plugin.scenarios import FULL_LAYOUTS, POOL, REDUCED_LAYOUTS, SETTINGS
@@ -43,6 +44,7 @@ CHANGES = {
     "drops the answer": lambda: patch.object(Scheduler, "_free_request", no_extras),
     "frees blocks elsewhere": lambda: patch.object(Scheduler, "_free_blocks", unwatched_free),
     "asks nobody": lambda: patch.object(plugin.TenantScheduler, "_handle_blocked_waiting_request"),
+    "pauses nothing": lambda: patch.object(Turns, "victim", lambda *_: None),
     "renames a method": lambda: patch.object(BlockPool, "evict_blocks", None),
 }
 

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 
 from partywall.core.partition import pages_for
 from partywall.core.salt import Salt
+from partywall.vllm_plugin.claims import BlockClaim
 from partywall.vllm_plugin.ledger import Ledger
+from partywall.vllm_plugin.turns import Turns
 
 PAGE = 16
 WINDOW = 16 * PAGE
 OUTPUT_TOKEN = 7
+SEATS = 32
 
 
 @dataclass(eq=False)
@@ -33,6 +36,18 @@ class Driver:
         job = self.submit(Job(salt, ids, max_tokens, reads_cache))
         self.finish(job)
         return job.cached
+
+    def steps(self, count):
+        for _ in range(count):
+            self.step()
+
+    def wait_for(self, job):
+        """How many steps pass until it starts."""
+        for count in range(20_000):
+            if job.cached is not None:
+                return count
+            self.step()
+        raise AssertionError("a request never started")
 
     def finish(self, *jobs):
         for _ in range(20_000):
@@ -87,7 +102,6 @@ class Pool:
 class Sequence:
     job: Job
     ids: list[int]
-    claim: object = None
     keys: list = field(default_factory=list)
     blocks: list = field(default_factory=list)
 
@@ -96,75 +110,93 @@ class StandIn(Driver):
     def __init__(self, settings, pages):
         self.pool = Pool(pages)
         self.ledger = Ledger(self.pool, settings, pages=pages, page_size=PAGE, window=WINDOW)
-        self.waiting, self.running = [], []
-        self.warmer = None
+        self.turns = Turns(SEATS)
+        self.sequences, self.running = {}, []  # both by claim
+        self.pauses = 0
 
     @property
     def free_pages(self):
         return len(self.pool.free)
 
-    def configure(self, settings):
-        self.ledger.configure(settings)
-        for sequence in self.waiting:
-            if sequence is not self.warmer:
-                sequence.claim = None
+    def declare(self, prefixes):
+        self.ledger.set_prefixes(prefixes)
 
     def submit(self, job):
-        if salt := Salt.parse(job.salt):
-            self.ledger.learn(salt)
-        self.waiting.append(Sequence(job, list(job.ids)))
+        claim = BlockClaim(Salt.parse(job.salt), job.ids, job.max_tokens, job.reads_cache, self.now)
+        self.ledger.arrive(claim)
+        self._add(claim, job)
         return job
 
     def abort(self, job):
-        for sequence in [s for s in self.waiting + self.running if s.job is job]:
-            self._end(sequence)
+        for claim in [claim for claim, sequence in self.sequences.items() if sequence.job is job]:
+            self._end(claim)
 
     def step(self):
-        if self.warmer is None and (warming := self.ledger.warming()):
-            self.warmer = Sequence(Job(None, list(warming[0])), *warming)
-            self.waiting.append(self.warmer)
-        self.ledger.next_round()
-        for sequence in list(self.waiting):
-            self._start(sequence)
-        for sequence in list(self.running):
-            self._compute(sequence)
+        if not any(claim.warms for claim in self.sequences) and (claim := self.ledger.warming()):
+            self._add(claim, Job(None, claim.prompt))
+        self.turns.next_step(is_decoding=True)
+        while claim := self.turns.victim(self.ledger.room):
+            self._pause(claim)
+        for claim in self.turns.offers(self.ledger.room):
+            self._start(claim)
+        for claim in list(self.running):
+            self._compute(claim)
 
     def unlist_pinned_pages(self):
         self.pool.evict_blocks({block.block_id for block in self.pool.blocks if block.ref_cnt})
 
-    def _start(self, sequence):
-        job = sequence.job
-        sequence.claim = sequence.claim or self.ledger.claim(
-            Salt.parse(job.salt), job.ids, job.max_tokens, reads_cache=job.reads_cache
-        )
-        if not self.ledger.start(sequence.claim, self.now):
-            return
-        self.waiting.remove(sequence)
-        self.running.append(sequence)
-        for key in sequence.claim.next_keys([], job.ids[:-1] if job.reads_cache else [], PAGE):
+    def _add(self, claim, job):
+        self.sequences[claim] = Sequence(job, list(job.ids))
+        self.turns.add(claim)
+
+    def _start(self, claim):
+        sequence = self.sequences[claim]
+        self.ledger.look_up(claim)
+        for key in claim.next_keys([], sequence.ids[:-1] if claim.reads_cache else [], PAGE):
             if (block := self.pool.find(key)) is None:
                 break
             sequence.blocks.append(block)
         self.pool.touch(sequence.blocks)
-        job.cached = len(sequence.blocks) * PAGE
-        if len(sequence.blocks) < len(sequence.claim.shared) and not sequence.claim.warms:
-            self.ledger.move_barrier(sequence.claim, len(sequence.blocks))
+        if sequence.job.cached is None:
+            sequence.job.cached = len(sequence.blocks) * PAGE
+        if len(sequence.blocks) < len(claim.shared) and not claim.warms:
+            self.ledger.move_barrier(claim, len(sequence.blocks))
+        self.ledger.start(claim)
+        self.turns.started(claim)
+        self.running.append(claim)
 
-    def _compute(self, sequence):
+    def _compute(self, claim):
+        sequence = self.sequences[claim]
         while len(sequence.blocks) < pages_for(len(sequence.ids), PAGE):
             sequence.blocks.append(self.pool.allocate())
-        sequence.keys += sequence.claim.next_keys(sequence.keys, sequence.ids, PAGE)
+        sequence.keys += claim.next_keys(sequence.keys, sequence.ids, PAGE)
         for key, block in zip(sequence.keys, sequence.blocks, strict=False):
             block.key = key
         sequence.ids.append(OUTPUT_TOKEN)
         if len(sequence.ids) == len(sequence.job.ids) + sequence.job.max_tokens:
-            self._end(sequence)
+            self._end(claim)
 
-    def _end(self, sequence):
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        if sequence.claim:
-            self.ledger.end(sequence.claim, list(zip(sequence.keys, sequence.blocks, strict=False)), self.now)
-        self.pool.free_blocks(reversed(sequence.blocks))
+    def _pause(self, claim):
+        sequence = self.sequences[claim]
+        self.pauses += 1
+        self.ledger.pause(claim, list(zip(sequence.keys, sequence.blocks, strict=False)))
+        self.turns.paused(claim, rest=len(sequence.ids))
+        self._free(claim, sequence)
+
+    def _end(self, claim):
+        sequence = self.sequences.pop(claim)
         sequence.job.done = True
-        if sequence is self.warmer:
-            self.warmer = None
+        if self.ledger.owes_pages(claim):
+            claim.replays = True
+            self.turns.wake(claim)
+            self.sequences[claim] = Sequence(Job(None, sequence.ids[:-1]), sequence.ids[:-1])
+            return
+        self.ledger.end(claim, list(zip(sequence.keys, sequence.blocks, strict=False)), self.now)
+        self.turns.remove(claim)
+        self._free(claim, sequence)
+
+    def _free(self, claim, sequence):
+        if claim in self.running:
+            self.running.remove(claim)
+        self.pool.free_blocks(reversed(sequence.blocks))
+        sequence.keys, sequence.blocks = [], []

@@ -18,10 +18,10 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from partywall.vllm_plugin import scheduler as plugin
 from partywall.vllm_plugin.dryrun import DryRun
-from partywall.vllm_plugin.settings import FOLDER_VARIABLE, Handover
+from partywall.vllm_plugin.settings import FOLDER_VARIABLE, Handover, Settings
 from partywall.vllm_plugin.support import WORKER_EXTENSION
-from tests.vllm_plugin.engine import PAGE, WINDOW, Driver
-from tests.vllm_plugin.scenarios import FULL_LAYOUTS, REDUCED_LAYOUTS, REDUCED_SCENARIOS, SCENARIOS
+from tests.vllm_plugin.all_scenarios import RUNS
+from tests.vllm_plugin.engine import PAGE, SEATS, WINDOW, Driver
 
 HEADS = {"num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
 STATE = {"shapes": ((1,),), "dtypes": (torch.float32,)}
@@ -85,8 +85,19 @@ class RealEngine(Driver):
     def free_pages(self):
         return self.pool.get_num_free_blocks()
 
-    def configure(self, settings):
-        Handover.from_environment().write(settings)
+    @property
+    def pauses(self):
+        return self.dry_run.preempted
+
+    def declare(self, prefixes):
+        """As the launcher does."""
+        Handover.from_environment().write(Settings(tuple(prefixes)))
+
+    def ask(self, **arguments):
+        """As a gateway does."""
+        outcome = self.dry_run.submit(None, [0], max_tokens=1, extra_args=arguments)
+        self.finish(outcome)
+        return outcome.answer["partywall"]
 
     def submit(self, job):
         sampling = {"max_tokens": job.max_tokens, "skip_reading_prefix_cache": not job.reads_cache}
@@ -101,7 +112,7 @@ class RealEngine(Driver):
     def step(self):
         self.dry_run.step()
         if self.scheduler.status()["mode"] == "full":
-            assert (self.dry_run.preempted, self.dry_run.unzeroed, self.dry_run.wrongly_zeroed) == (0, 0, 0)
+            assert (self.dry_run.unzeroed, self.dry_run.wrongly_zeroed) == (0, 0)
         for job, outcome in list(self.outcomes.items()):
             job.cached, job.done = outcome.cached, outcome.done
             if job.done:
@@ -126,6 +137,14 @@ class RealEngine(Driver):
 
             return call
 
+        def allocate_slots(request, *args, allocate=self.scheduler._allocate_slots, **kwargs):
+            blocks = allocate(request, *args, **kwargs)
+            assert blocks is not None or self.scheduler.status()["mode"] == "reduced", (
+                "vLLM ran out of blocks"
+            )
+            return blocks
+
+        self.scheduler._allocate_slots = allocate_slots
         manager = self.scheduler.kv_cache_manager
         manager.allocate_slots = watched(manager.allocate_slots)
         manager.cache_blocks = watched(manager.cache_blocks)
@@ -136,7 +155,7 @@ def engine_config(model):
         model=model,
         max_model_len=WINDOW,
         max_num_batched_tokens=10 * PAGE,  # so that long prompts run in chunks
-        max_num_seqs=32,
+        max_num_seqs=SEATS,
         block_size=PAGE,
         enforce_eager=True,
         skip_tokenizer_init=True,
@@ -150,18 +169,17 @@ def engine_config(model):
     return config
 
 
-def main(model):
+def main(model, part_of_name=""):
     config = engine_config(model)
-    for layouts, scenarios in ((FULL_LAYOUTS, SCENARIOS), (REDUCED_LAYOUTS, REDUCED_SCENARIOS)):
-        for name, layout in layouts.items():
-            for steps_in_flight in (1, 2):  # on a GPU, vLLM plans a step while the last one runs
+    for name, layout, scenario in RUNS:
+        for steps_in_flight in (1, 2):  # on a GPU, vLLM plans a step while the last one runs
+            if part_of_name in scenario.__name__:
                 config.scheduler_config.async_scheduling = steps_in_flight > 1
-                for scenario in scenarios:
-                    print("running", name, steps_in_flight, scenario.__name__)
-                    scenario(partial(RealEngine, config, layout, steps_in_flight))
+                print("running", name, steps_in_flight, scenario.__name__)
+                scenario(partial(RealEngine, config, layout, steps_in_flight))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ[FOLDER_VARIABLE] = folder
-        main(sys.argv[1])
+        main(*sys.argv[1:])

@@ -44,11 +44,11 @@ POOL = 6 + 48 + 48  # pinned, working and retained pages
 TENANTS = [TenantPolicy("acme"), TenantPolicy("globex"), TenantPolicy("initech")]
 
 
-def salt(name, tenants=TENANTS, prefixes=PREFIXES, **narrowing):
+def salt(name, tenants=TENANTS, prefixes=PREFIXES, keeps=True, **narrowing):
     (tenant,) = [tenant for tenant in tenants if tenant.name == name]
     secret = sha256(name.encode()).digest()
     scope = derive_scope(tenant, secret, epoch=0, model="m", narrowing=Narrowing(**narrowing))
-    return Salter(tenants, prefixes).salt(scope)
+    return Salter(tenants, prefixes).salt(scope, keeps=keeps)
 
 
 def flood(engine, name, count=40, tenants=TENANTS):
@@ -149,6 +149,54 @@ def pages_expire_with_their_ttl(start):
 
 
 @scenario
+def a_new_ttl_holds_for_a_request_that_was_running_and_for_older_pages(start):
+    before, after = [TenantPolicy("acme")], [TenantPolicy("acme", cache_ttl=1)]
+    engine, prompts = start(SETTINGS, POOL), [text(1, 3, 1), text(2, 3, 1)]
+    engine.run(salt("acme", before), prompts[0])
+    running = engine.submit(Job(salt("acme", before), prompts[1], 20))
+    engine.wait_for(running)
+    engine.finish(running)
+    engine.now = 8
+    assert [engine.run(salt("acme", after), prompt) for prompt in prompts] == [0, 0]
+
+
+@scenario
+def a_longer_ttl_revives_no_page(start):
+    engine, prompt = start(SETTINGS, POOL), text(1, 3, 1)
+    engine.run(salt("acme", [TenantPolicy("acme", cache_ttl=1)]), prompt)
+    engine.now = 8
+    assert engine.run(salt("acme", [TenantPolicy("acme")]), prompt) == 0
+
+
+@scenario
+def a_repeat_that_arrives_within_its_ttl_hits_however_long_it_waits(start):
+    tenants = [TenantPolicy("acme", cache_ttl=10), *TENANTS[1:]]
+    engine, prompt = start(Settings(working_share=0.25), 64), text(1, 3, 1)
+    flood(engine, "initech", 2, tenants)
+    flood(engine, "globex", 2, tenants)
+    engine.run(salt("acme", tenants), text(0, 15, 1))
+    engine.run(salt("acme", tenants), prompt)
+    engine.wait_for(engine.submit(Job(salt("globex", tenants), text(2, 14), 2 * PAGE)))
+    repeat = engine.submit(Job(salt("acme", tenants), prompt))
+    engine.now = 20  # and the pool is full when globex's request ends, so expired pages are cleared
+    engine.finish(repeat)
+    assert repeat.cached == 3 * PAGE
+
+
+@scenario
+def only_the_first_choice_leaves_pages_so_their_order_changes_no_hit(start):
+    tenants = [TenantPolicy("acme", cache_tokens=6 * PAGE)]
+    engine, prompt = start(SETTINGS, POOL), text(1, 3, 1)
+    first = engine.submit(Job(salt("acme", tenants), prompt, 2 * PAGE))
+    engine.wait_for(first)
+    siblings = [engine.submit(Job(salt("acme", tenants, keeps=False), prompt + [n] * 70)) for n in range(7)]
+    siblings.append(engine.submit(Job(salt("acme", tenants, keeps=False), [*prompt, 9], 5 * PAGE)))
+    engine.finish(first, *siblings)
+    assert min(sibling.cached for sibling in siblings) == 3 * PAGE
+    assert engine.run(salt("acme", tenants), prompt + [OUTPUT_TOKEN] * 2 * PAGE) == 5 * PAGE
+
+
+@scenario
 def a_new_tenant_shrinks_the_share_of_an_idle_one_and_takes_nothing_else(start):
     engine, prompt = start(SETTINGS, POOL), text(1, 8, 1)
     engine.run(salt("acme", TENANTS[:2]), prompt)
@@ -212,12 +260,39 @@ def the_pages_of_a_tenant_that_is_gone_make_room_once_they_expire(start):
 @scenario
 def a_dropped_prefix_takes_room_until_its_last_reader_ends(start):
     engine = start(Settings(PREFIXES, working_share=1), 6 + 16)
-    reader = engine.submit(Job(salt("acme"), ACME_ONLY + text(1, 8), PAGE))
-    while reader.cached is None:
-        engine.step()
-    engine.configure(Settings(working_share=1))
-    engine.run(salt("globex"), text(2, 10), 3)
+    reader = engine.submit(Job(salt("acme"), ACME_ONLY + text(1, 4), 2 * PAGE))
+    engine.wait_for(reader)
+    engine.declare([SharedPrefix(tuple(text("other", 6)))])
+    engine.run(salt("globex"), text(2, 8), 3)
     assert reader.done
+    assert engine.free_pages == 16
+
+
+@scenario
+def a_change_of_prefixes_evicts_nothing_and_lets_readers_finish(start):
+    engine, prompt, other = start(Settings(pinned_tokens=6 * PAGE), POOL), text(1, 15, 1), text("other", 6)
+    for tenant in TENANTS:
+        flood(engine, tenant.name, 2)
+        engine.run(salt(tenant.name), prompt)
+    engine.declare(PREFIXES)
+    readers = [engine.submit(Job(salt("acme"), ACME_ONLY, 40)) for _ in range(9)]
+    engine.wait_for(readers[-1])
+    engine.declare([SharedPrefix(tuple(other))])
+    assert engine.run(None, [*other, 1]) == 6 * PAGE
+    assert not any(reader.done for reader in readers)
+    engine.finish(*readers)
+    assert ({reader.cached for reader in readers}, engine.pauses) == ({6 * PAGE}, 0)
+    assert [engine.run(salt(tenant.name), prompt) for tenant in TENANTS] == [15 * PAGE] * 3
+
+
+@scenario
+def a_request_that_waits_gets_its_barrier_from_the_new_prefixes(start):
+    engine = start(Settings(PREFIXES, working_share=1), 6 + 16)
+    engine.wait_for(engine.submit(Job(salt("globex"), text(1, 14), 2 * PAGE)))
+    waiting = engine.submit(Job(salt("acme"), ACME_ONLY))
+    engine.declare([PREFIXES[0], SharedPrefix(tuple(ACME_ONLY), frozenset({"globex"}))])
+    engine.finish(engine.submit(Job(None, [1])), waiting)
+    assert waiting.cached == 4 * PAGE
 
 
 @reduced
@@ -226,7 +301,7 @@ def new_prefixes_are_warm_for_the_next_request(start):
     engine, tomorrow = start(SETTINGS, POOL), COMMON[:PAGE] + text("tomorrow", 4)
     running = engine.submit(Job(salt("acme"), ACME_ONLY + text(1, 1), 40))
     engine.run(salt("globex"), text("undated", 2, 1))
-    engine.configure(Settings((SharedPrefix(tuple(tomorrow)),)))
+    engine.declare([SharedPrefix(tuple(tomorrow))])
     assert engine.run(salt("globex"), [*tomorrow, 1]) == 5 * PAGE
     assert engine.run(salt("initech"), COMMON) == PAGE
     assert engine.run(salt("globex"), text("undated", 2, 1)) == 2 * PAGE
@@ -269,14 +344,14 @@ def a_tenant_gets_the_same_hits_whatever_others_do(start):
 
 @scenario
 def no_mix_of_traffic_and_new_prefixes_overfills_the_pool_or_loses_a_page(start):
-    choices = [SETTINGS, Settings(), Settings((SharedPrefix(tuple(text("other", 12))),))]
+    choices = [PREFIXES, (), [SharedPrefix(tuple(text("other", 12)))]]
     for seed in range(6):
         chance, pool, jobs = random.Random(seed), (30, 50, POOL)[seed % 3], []
-        engine = start(SETTINGS, pool)
+        engine = start(Settings(PREFIXES, pinned_tokens=12 * PAGE), pool)
         for _ in range(40):
             disturb(engine, chance, jobs, ["acme", "globex", "initech", None])
             if chance.random() < 0.2:
-                engine.configure(chance.choice(choices))
+                engine.declare(chance.choice(choices))
         engine.finish(*jobs)
         engine.run(None, [1])
         sizes = engine.ledger.sizes()
@@ -307,18 +382,18 @@ def what_others_sent_never_changes_the_hit_of_a_new_scope(start):
 
 @reduced
 def preemption_and_new_prefixes_lose_no_block(start):
-    choices, preempted = [SETTINGS, Settings(), Settings((SharedPrefix(tuple(text("other", 5))),))], 0
+    choices, preempted = [PREFIXES, (), [SharedPrefix(tuple(text("other", 5)))]], 0
     for seed in range(6):
         engine, chance, jobs = start(SETTINGS, 46), random.Random(seed), []
         for _ in range(40):
             disturb(engine, chance, jobs, ["acme", "globex", "initech", None])
             if chance.random() < 0.2:
-                engine.configure(chance.choice(choices))
+                engine.declare(chance.choice(choices))
         engine.finish(*jobs)
-        engine.configure(Settings())
+        engine.declare([])
         engine.run(None, [1])
         assert engine.free_pages == 46
-        preempted += engine.dry_run.preempted
+        preempted += engine.pauses
     assert preempted
 
 

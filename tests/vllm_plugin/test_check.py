@@ -14,8 +14,11 @@ from tests.vllm_plugin.scenarios import POOL, SETTINGS
 
 class Replica:
     def __init__(self, settings, alter=lambda salt: salt, zeroed=True):
-        self.engine, self.alter, self.zeroed = StandIn(settings, POOL), alter, zeroed
+        self.engine, self.alter, self.zeroed = StandIn(replace(settings, spare_pages=1), POOL), alter, zeroed
         self.lock = Lock()
+
+    def declare(self, settings):
+        self.engine.declare(settings.prefixes)
 
     def window(self):
         return WINDOW
@@ -30,7 +33,7 @@ class Replica:
 
 
 def exceptions(replica, settings=SETTINGS):
-    results = check_promises(replica, settings, replica.engine.configure)
+    results = check_promises(replica, settings, replica.declare)
     assert [result.promise for result in results] == ["P1", "P2", "P4", "P6"]
     return {result.promise: result.verdict for result in results if result.verdict != "holds"}
 
@@ -45,7 +48,7 @@ def test_a_sound_replica_passes(settings):
 @pytest.mark.parametrize("settings", [SETTINGS, Settings()], ids=["declared", "none declared"])
 def test_a_made_up_prefix_is_disclosed(settings):
     replica = Replica(settings)
-    *_, tax = check_promises(replica, settings, replica.engine.configure)
+    *_, tax = check_promises(replica, settings, replica.declare)
     assert ("made up" in tax.evidence) == (not settings.prefixes)
 
 
@@ -72,7 +75,7 @@ def test_a_prefix_that_is_lost_in_the_flood_fails():
         def cached_tokens(self, salt, ids):
             if len(ids) == WINDOW - 1:
                 with self.lock:
-                    self.engine.configure(Settings())
+                    self.engine.declare([])
             return super().cached_tokens(salt, ids)
 
     assert exceptions(Evicting(SETTINGS)) == {"P6": "FAILS"}

@@ -29,6 +29,7 @@ prefixes = [[prefix.ids, prefix.audience and list(prefix.audience)] for prefix i
 print(json.dumps([sys.argv[1:], prefixes, settings.eviction, os.environ[FOLDER_VARIABLE]]))
 """
 CHAT = {"name": "chat", "source": "model", "upstream": {"kind": "vllm", "urls": ["http://127.0.0.1:1"]}}
+SIGNED = CHAT | {"upstream": CHAT["upstream"] | {"prefix_secret_env": "PREFIX_SECRET"}, "pinned_tokens": 512}
 
 
 @pytest.fixture
@@ -76,6 +77,18 @@ def test_vllm_gets_the_model_the_plugin_and_the_prefixes(launch, tmp_path):
     assert not Path(folder).exists()
 
 
+def test_the_plugin_gets_its_pinned_room_and_the_secret_is_in_no_file_or_argument(launch, monkeypatch):
+    monkeypatch.setenv("PREFIX_SECRET", "s3cret" * 6)
+    script = """
+settings = handover.read_if_new()
+print(settings.pinned_tokens, len(os.environ[settings.secret_variable]), sys.argv)
+print(open(os.environ[FOLDER_VARIABLE] + "/settings.json").read())
+"""
+    output, _ = launch(script, models=[SIGNED]).communicate()
+    assert output.startswith("512 36 ")
+    assert "s3cret" not in output
+
+
 def test_the_operators_flags_replace_the_defaults(launch):
     args = ["--model", "second", "--", "--host=::1", "--served_model_name", "x"]
     output, _ = launch(REPORT, *args, models=[CHAT, CHAT | {"name": "second"}]).communicate()
@@ -91,15 +104,24 @@ def test_a_model_with_a_window_gets_one_cache_group_unless_the_operator_objects(
     )
 
 
-def test_a_prefix_is_handed_over_again_when_its_date_changes(launch):
+@pytest.mark.parametrize("template", ["default", "tool_use"])
+def test_a_prefix_is_handed_over_again_when_its_date_changes(launch, tmp_path, template):
+    prefix = {"text": "1", "role": "system"}
+    if template == "tool_use":
+        default, others = tmp_path / "model/chat_template.jinja", tmp_path / "model/additional_chat_templates"
+        others.mkdir()
+        (others / "tool_use.jinja").write_text(default.read_text() + "{{ tools | tojson }}")
+        default.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+        prefix["tools"] = [{"function": {"name": "a"}}]
     script = """
 first = handover.read_if_new()
+assert first.spare_pages == 1
 for _ in range(2000):
     if later := handover.read_if_new():
         sys.exit(7 if later.prefixes != first.prefixes else 1)
     time.sleep(0.05)
 """
-    process = launch(script, models=[CHAT | {"shared_prefixes": [{"text": "1", "role": "system"}]}])
+    process = launch(script, models=[CHAT | {"shared_prefixes": [prefix]}])
     process.communicate()
     assert process.returncode == 7
 
@@ -128,6 +150,7 @@ while True:
         ([], {"models": [CHAT, CHAT | {"name": "second"}]}, "give --model one of"),
         ([], {"models": [CHAT | {"shared_prefixes": [{"tokens": [13]}]}]}, "outside this model's 0 to 12"),
         ([], {"models": [CHAT | {"reply_format": "morse"}]}, "reply_format can't be 'morse'"),
+        ([], {"models": [SIGNED]}, "prefix_secret_env must name an environment variable"),
         (["--", "--scheduler_cls=x"], {}, "sets --scheduler-cls itself"),
         (["--check", "--", "--ssl_keyfile=k"], {}, "drop --ssl-keyfile"),
         (["--", "serve", "x"], {}, "comes from the config file"),

@@ -5,8 +5,9 @@ from partywall.core.prefixes import SharedPrefix
 from partywall.core.salt import Salter
 from partywall.core.scope import PROBE_TENANT, TenantPolicy, probe_scope
 from partywall.vllm_plugin.settings import Settings
+from tests.vllm_plugin.all_scenarios import SCENARIOS
 from tests.vllm_plugin.engine import PAGE, StandIn
-from tests.vllm_plugin.scenarios import COMMON, POOL, PREFIXES, SCENARIOS, SETTINGS, flood, salt, text
+from tests.vllm_plugin.scenarios import COMMON, POOL, PREFIXES, SETTINGS, flood, salt, text
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
@@ -23,8 +24,17 @@ def test_a_pool_too_small_for_the_window_and_the_prefixes_is_refused():
 def test_prefixes_that_are_refused_leave_the_old_ones_in_place():
     engine = StandIn(SETTINGS, POOL)
     with pytest.raises(SetupError, match="fills the window"):
-        engine.configure(Settings((SharedPrefix(tuple(text(1, 16))),)))
+        engine.declare([SharedPrefix(tuple(text(1, 16)))])
+    with pytest.raises(SetupError, match="take 112 tokens in pages of 16, and the replica has room for 96"):
+        engine.declare([SharedPrefix(tuple(text(1, 7)))])
     assert engine.run(None, COMMON) == 4 * PAGE
+
+
+def test_the_pinned_room_is_what_was_set_or_else_what_the_file_needs():
+    for settings, pages in [({}, 6), ({"spare_pages": 2}, 8), ({"pinned_tokens": 150, "spare_pages": 2}, 10)]:
+        assert StandIn(Settings(PREFIXES, **settings), POOL).ledger.sizes()["pinned_room"] == pages * PAGE
+    with pytest.raises(SetupError, match=r"take 96 tokens .* room for 80"):
+        StandIn(Settings(PREFIXES, pinned_tokens=80), POOL)
 
 
 def test_a_prefix_shorter_than_a_page_holds_nothing_up():

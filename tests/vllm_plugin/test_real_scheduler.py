@@ -5,9 +5,10 @@ import subprocess
 
 import pytest
 
+from tests.vllm_plugin.all_scenarios import RUNS
 from tests.vllm_plugin.models import write_model
 from tests.vllm_plugin.replica import environment, program
-from tests.vllm_plugin.scenarios import FULL_LAYOUTS, REDUCED_LAYOUTS, REDUCED_SCENARIOS, SCENARIOS
+from tests.vllm_plugin.scenarios import FULL_LAYOUTS, REDUCED_LAYOUTS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
@@ -26,8 +27,7 @@ def run(tmp_path_factory):
 
 
 def test_the_scenarios_hold(run):
-    runs = len(FULL_LAYOUTS) * len(SCENARIOS) + len(REDUCED_LAYOUTS) * len(REDUCED_SCENARIOS)
-    assert sum(line.startswith("running") for line in run("real_engine")) == 2 * runs
+    assert sum(line.startswith("running") for line in run("real_engine")) == 2 * len(RUNS)
 
 
 def test_an_untested_release_runs_only_if_it_behaves_the_same(run):
@@ -39,6 +39,7 @@ def test_an_untested_release_runs_only_if_it_behaves_the_same(run):
         "drops the answer": "the status probe gets no answer",
         "frees blocks elsewhere": "a request never ends",
         "asks nobody": "started a request without asking the plug-in",
+        "pauses nothing": "it pauses no request for another",
         "renames a method": "TypeError",
     }
     assert verdicts.keys() == differences.keys()

@@ -5,8 +5,8 @@ import pytest
 from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.salt import Salt
+from partywall.vllm_plugin.claims import BlockClaim
 from partywall.vllm_plugin.reduced import WARMING_ATTEMPTS, Geometry, ReducedLedger
-from partywall.vllm_plugin.settings import Settings
 from tests.vllm_plugin.engine import PAGE, WINDOW, Pool
 from tests.vllm_plugin.scenarios import ACME_ONLY, COMMON, SETTINGS, salt
 
@@ -23,23 +23,24 @@ class Hybrid:
 
     def warm(self, pages):
         for _ in range(pages):
-            _, claim = self.ledger.warming()
+            claim = self.ledger.warming()
             page, state = self.pool.allocate(), self.pool.allocate()
             self.pages.append(page)
             self.ledger.end(claim, [(claim.shared[-1], block) for block in (*self.pages, state)], 0)
             self.pool.free_blocks([page, state])
 
     def shared(self, name, ids):
-        return len(self.ledger.claim(Salt.parse(salt(name)), ids, 1, reads_cache=True).shared) * KEY
+        claim = BlockClaim(Salt.parse(salt(name)), ids)
+        self.ledger.look_up(claim)
+        return len(claim.shared) * KEY
 
 
-def test_requests_wait_until_each_page_and_its_state_are_pinned():
+def test_it_is_warm_once_each_page_and_its_state_are_pinned():
     hybrid = Hybrid()
-    claim = hybrid.ledger.claim(None, COMMON, 1, reads_cache=True)
     hybrid.warm(5)
-    assert not hybrid.ledger.start(claim, 0)
+    assert not hybrid.ledger.warm
     hybrid.warm(1)
-    assert hybrid.ledger.start(claim, 0)
+    assert hybrid.ledger.warm
     assert (len(hybrid.pool.free), hybrid.ledger.promises) == (40 - 12, {"P6"})
 
 
@@ -55,7 +56,7 @@ def test_a_page_that_cannot_be_pinned_withdraws_p6_and_holds_nothing_up():
     hybrid.warm(2)
     for _ in range(WARMING_ATTEMPTS):
         assert hybrid.ledger.promises == {"P6"}
-        hybrid.ledger.end(hybrid.ledger.warming()[1], [], 0)
+        hybrid.ledger.end(hybrid.ledger.warming(), [], 0)
     assert (hybrid.ledger.promises, hybrid.ledger.warm, hybrid.ledger.warming()) == (set(), True, None)
     assert hybrid.shared("acme", ACME_ONLY) == 2 * PAGE
 
@@ -63,9 +64,14 @@ def test_a_page_that_cannot_be_pinned_withdraws_p6_and_holds_nothing_up():
 def test_a_dropped_prefix_frees_its_blocks_and_keeps_those_of_the_rest():
     hybrid = Hybrid()
     hybrid.warm(6)
-    hybrid.ledger.configure(Settings((SharedPrefix(tuple(COMMON)),)))
+    hybrid.ledger.set_prefixes([SharedPrefix(tuple(COMMON))])
     assert (len(hybrid.pool.free), hybrid.ledger.warm) == (40 - 8, True)
     assert hybrid.shared("acme", ACME_ONLY) == 4 * PAGE
+
+
+def test_prefixes_beyond_the_pinned_room_are_refused():
+    with pytest.raises(SetupError, match="take 112 tokens in pages of 16, and the replica has room for 96"):
+        Hybrid().ledger.set_prefixes([SharedPrefix(tuple(ACME_ONLY + COMMON[:PAGE]))])
 
 
 def test_pins_that_leave_no_room_for_a_window_are_refused():

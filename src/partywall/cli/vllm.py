@@ -8,11 +8,13 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
+from partywall.core.declaration import Signer
 from partywall.core.errors import InvalidRequest, SetupError
 from partywall.vllm_plugin.flags import flags_for
 from partywall.vllm_plugin.settings import FOLDER_VARIABLE, Handover, Settings
@@ -134,14 +136,25 @@ def _settings_source(model: "ModelConfig", checkpoint: "Checkpoint") -> Callable
     from partywall.core.admission import check_ids
     from partywall.text.prefixes import DeclaredPrefix
     from partywall.text.template import ChatTemplate
+    from partywall.text.template_files import read_templates
     from partywall.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(checkpoint)
     template = ChatTemplate.load(checkpoint, tokenizer, model.reply_format)
     declared = [DeclaredPrefix(prefix, tokenizer, template) for prefix in model.shared_prefixes]
+    is_dated = any("strftime_now" in text for text in read_templates(checkpoint, tokenizer.settings).values())
+    secret_variable = model.upstream.prefix_secret_env if model.upstream else None
+    Signer.from_environment(secret_variable)  # so that a missing secret is told before the model loads
 
     def encode() -> Settings:
-        return Settings(tuple(prefix.encode() for prefix in declared), model.eviction, model.working_share)
+        return Settings(
+            tuple(prefix.encode() for prefix in declared),
+            eviction=model.eviction,
+            working_share=model.working_share,
+            pinned_tokens=model.pinned_tokens,
+            spare_pages=len(declared) if is_dated else 0,  # a later date may fill one more page
+            secret_variable=secret_variable,
+        )
 
     first = encode()
     try:
@@ -149,7 +162,7 @@ def _settings_source(model: "ModelConfig", checkpoint: "Checkpoint") -> Callable
             check_ids(prefix.ids, checkpoint.vocab_size or 2**32, "a shared prefix")
     except InvalidRequest as error:
         raise SetupError(str(error)) from None
-    return encode if template and "strftime_now" in template.source else lambda: first
+    return encode if is_dated else lambda: first
 
 
 def _supervise(arguments: Sequence[str], folder: Path, current_settings: Callable[[], Settings]) -> int:
@@ -166,6 +179,10 @@ def _check(arguments: Sequence[str], folder: Path, settings: Settings) -> int:
     from partywall.vllm_plugin.check import PrivateReplica, check_promises
 
     handover, replica = Handover(folder), PrivateReplica()
+    # The check makes up a prefix of one page, if the config has none that long.
+    settings = replace(
+        settings, spare_pages=settings.spare_pages + 1, pinned_tokens=settings.pinned_tokens or None
+    )
     handover.write(settings)
     with _running_vllm([*arguments, *replica.flags], folder, stdout=sys.stderr) as vllm:
         while not replica.is_up():

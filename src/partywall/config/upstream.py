@@ -15,6 +15,7 @@ class UpstreamConfig(Section):
     urls: list[str] = Field(min_length=1, max_length=64)  # one for each replica
     model: str | None = Field(default=None, min_length=1)  # vLLM's name for it; default: the first it lists
     api_key_env: str | None = Field(default=None, min_length=1)
+    prefix_secret_env: str | None = Field(default=None, min_length=1)  # signs prefixes for the plug-in
     concurrency: PositiveInt = 256  # sequences that this process runs at once on each replica
     spill_over: bool | None = None  # None: wherever that doesn't give up P2
     serve_inconclusive: bool = False
@@ -47,6 +48,10 @@ class UpstreamConfig(Section):
     def _nothing_is_ignored(self) -> Self:
         if self.model and self.kind != "vllm":
             raise ValueError(f"model is only for vllm: {self.kind} serves one model")
+        if self.prefix_secret_env and self.kind != "vllm":
+            raise ValueError("prefix_secret_env is only for vllm, whose plug-in alone shares prefixes")
+        if self.prefix_secret_env and self.prefix_secret_env == self.api_key_env:
+            raise ValueError("prefix_secret_env can't be api_key_env, which is sent with every request")
         return self
 
 

@@ -55,7 +55,7 @@ class Salt:
     audience: bytes | None = field(repr=False)  # None reads only the prefixes that are for all
     cache_tokens: int | None
     demand: Demand
-    ttl: float  # 0 for a single-use scope
+    ttl: float  # 0 for a request whose pages are not kept, as in a single-use scope
 
     def encode(self) -> str:
         packed = _LAYOUT.pack(
@@ -99,12 +99,13 @@ class Salter:
         # A name can be guessed from its tag, so only tenants that need one send it.
         self._audiences = {name: audience_tag(name) for prefix in prefixes for name in prefix.audience or ()}
 
-    def salt(self, scope: Scope) -> str:
+    def salt(self, scope: Scope, *, keeps: bool = True) -> str:
+        """Unless it `keeps`, the request reads its scope's pages and leaves none of its own."""
         return Salt(
             scope.tenant_tag[:_TAG_BYTES],
             scope.digest,
             self._audiences.get(scope.tenant.name),
             scope.tenant.cache_tokens,
             self._demand,
-            0.0 if scope.single_use else scope.tenant.cache_ttl,
+            scope.tenant.cache_ttl if keeps and not scope.single_use else 0.0,
         ).encode()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from partywall.config.models import ModelConfig
 from partywall.config.upstream import UpstreamConfig
 from partywall.core.admission import DEFAULT_MAX_QUEUE, Capacity
+from partywall.core.declaration import Signer
 from partywall.core.errors import SetupError
 from partywall.link import Link, bearer, read_api_key
 from partywall.tenancy.leases import Leases
@@ -67,6 +68,7 @@ def open_upstream(
         Verifier(driver, prober, task),
         leases=Leases(store, LEASE_TTL) if generates else None,
         may_have_plugin=generates and upstream.kind == "vllm",
+        signer=Signer.from_environment(upstream.prefix_secret_env),
         alert=alert,
     )
     backend = UpstreamGenerator if generates else UpstreamPooler

@@ -163,15 +163,17 @@ class UpstreamGenerator(Upstream):
         refusals += self._driver.dialect.refusals(job)
         if refusals:
             raise all_in_one(refusals)
-        return self._run(job.scope, [partial(self._choose, job, index) for index in range(job.choices)])
+        begun = [asyncio.Event() for _ in job.prompts]
+        works = [partial(self._choose, job, index, begun[index // job.n]) for index in range(job.choices)]
+        return self._run(job.scope, works)
 
     async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
         self._tenants = tenants
         self._renew_salter()
 
     async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
-        """The plug-in pins them itself, from the same config. This only confirms that it has."""
-        self._fleet.prefixes = prefixes
+        """A replica that doesn't come to share them costs P6 and raises an alert, but serves on."""
+        self._fleet.prefixes = tuple(prefixes)
         self._renew_salter()
         await asyncio.gather(*(supervisor.confirm_prefixes() for supervisor in self._supervisors.values()))
 
@@ -182,15 +184,26 @@ class UpstreamGenerator(Upstream):
         return min(len(prefix.ids) // page * page for page in pages)
 
     def _renew_salter(self) -> None:
-        self._driver.salter = Salter([*self._tenants, PROBE_TENANT], self._fleet.prefixes)
+        self._driver.salter = Salter([*self._tenants, PROBE_TENANT], self._fleet.prefixes or ())
 
-    async def _choose(self, job: Generation, index: int, emit: Callable[[Event], None]) -> None:
+    async def _choose(
+        self, job: Generation, index: int, begun: asyncio.Event, emit: Callable[[Event], None]
+    ) -> None:
+        """`begun` is set once a choice of this prompt has a result."""
         prompt = job.prompts[index // job.n]
         if not prompt.max_tokens and not job.prompt_logprobs:
             return emit(Ending(index, Usage(len(prompt.tokens)), "length"))
-        generate = partial(self._driver.generate, job=job, index=index, emit=emit)
+        if index % job.n and "P2" in self.promises:
+            # The first choice's hit is the one that is billed, so it must not find a sibling's pages.
+            await begun.wait()
+
+        def pass_on(event: Event) -> None:
+            begun.set()
+            emit(event)
+
+        generate = partial(self._driver.generate, job=job, index=index, emit=pass_on)
         choice = await self._attempt(job.scope, len(prompt.tokens) + prompt.max_tokens, generate)
-        return emit(choice.ending())
+        return pass_on(choice.ending())
 
 
 Results = tuple[int, list[NDArray[np.float32]]]  # a batch's number, and its results

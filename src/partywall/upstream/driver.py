@@ -37,7 +37,8 @@ class Driver:
         seed = None if job.sampling.seed is None else job.sampling.seed + index % job.n
         request = ChoiceRequest(job, job.prompts[index // job.n], seed, job.sampling.end_ids(self._eos_ids))
         choice = ChoiceReader(index, request, self.tokenizer.vocabulary, self._output_size, emit)
-        salt, slot = self._salt(seat, job.scope), seat.slot
+        # Others decide in which order a prompt's choices end, and so which of them an allowance would keep.
+        salt, slot = self._salt(seat, job.scope, keeps=index % job.n == 0), seat.slot
         placement = Placement(salt, slot.number, slot.begin(job.scope.digest)) if slot else Placement(salt)
         path, body = self.dialect.encode(request, seat.facts, placement)
 
@@ -77,6 +78,6 @@ class Driver:
             raise Failure("sent a result that is empty or not finite")
         return list(vectors)
 
-    def _salt(self, seat: Seat, scope: Scope) -> str:
+    def _salt(self, seat: Seat, scope: Scope, *, keeps: bool = True) -> str:
         # The plug-in's salt changes with the list of tenants, which would flush a plain cache.
-        return self.salter.salt(scope) if seat.replica.plugin else scope.digest.hex()
+        return self.salter.salt(scope, keeps=keeps) if seat.replica.plugin else scope.digest.hex()

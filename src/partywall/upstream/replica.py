@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from partywall.core.queueing import seats_for
 from partywall.core.scope import Scope
 from partywall.link import EngineReply, Link
 from partywall.upstream.dialect import Facts
@@ -20,6 +21,9 @@ class PluginStatus(EngineReply):
     promises: frozenset[str]
     page_size: int = Field(gt=0)
     zeroing: str | None = None  # "read back", or why not. The first plug-in didn't look, and doesn't say
+    challenge: str | None = Field(default=None, max_length=256)  # None if it takes no declarations
+    declared: str | None = None  # the fingerprint of the declaration that it holds
+    refusal: str | None = Field(default=None, max_length=512)  # of the declaration that this answers
 
 
 @dataclass(eq=False)
@@ -44,9 +48,13 @@ class Replica:
     def serving(self) -> bool:
         return self.usable and not self.draining
 
-    @property
-    def has_room(self) -> bool:
-        return self.running < self.concurrency and (self.slots is None or self.slots.any_free)
+    def has_room(self, held: int = 0) -> bool:
+        """For a tenant that holds this many seats."""
+        if self.slots is None:
+            return self.running < seats_for(held, self.concurrency)
+        return self.slots.any_free and self.running < seats_for(
+            held, min(self.concurrency, self.slots.leased)
+        )
 
     def describe(self) -> dict[str, str | int | bool | list[str]]:
         """For the operator."""
@@ -67,7 +75,7 @@ class Replica:
         return Seat(self, self.facts, slot)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Seat:
     """The right to run one sequence, or one batch of inputs."""
 

@@ -39,7 +39,7 @@ class Router:
         def take() -> Seat | None:
             if replica.facts is None:
                 raise Unreachable("went down")
-            return replica.seat(scope) if replica.has_room else None
+            return replica.seat(scope) if replica.has_room() else None
 
         return await self._queue.acquire(replica.url, take, tokens=1, weight=scope.tenant.weight)
 
@@ -54,18 +54,19 @@ class Router:
         serving = [replica for replica in self._replicas if replica.serving and replica not in avoid]
         if not serving:
             raise Unavailable("No verified replica of this model is up. Try again shortly.", retry_after=5)
+        held = self._queue.held_by(scope.tenant.name)
         if len(serving) == 1:
-            return serving[0] if serving[0].has_room else None
+            return serving[0] if serving[0].has_room(held) else None
 
         # Rendezvous hashing: every gateway ranks alike, and a replica's loss moves only its own scopes.
         ranked = sorted(serving, key=lambda r: blake2b(r.url.encode(), key=scope.digest).digest())
-        free = [replica for replica in ranked if replica.has_room]
+        free = [replica for replica in ranked if replica.has_room(held)]
         if not free:
             return None
         if scope.single_use:
             return min(free, key=lambda replica: replica.running)
         if not self._spills_from(ranked[0]):
-            return ranked[0] if ranked[0].has_room else None
+            return ranked[0] if ranked[0] in free else None
         bound = 2 * min(replica.running for replica in free) + SPILL_MARGIN
         return next(replica for replica in free if replica.running < bound)
 

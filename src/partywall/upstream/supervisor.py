@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from partywall.config.upstream import UpstreamConfig
+from partywall.core.declaration import Signer
 from partywall.core.prefixes import SharedPrefix
 from partywall.link import Failure, Silent, Unreachable, Unready
 from partywall.tenancy.leases import Leases
 from partywall.upstream.dialect import Dialect, Facts
-from partywall.upstream.plugin import confirm_promises, find_plugin
+from partywall.upstream.plugin import PluginContact, find_plugin
 from partywall.upstream.probe import Prober
 from partywall.upstream.replica import Replica, State
 from partywall.upstream.routing import Router
@@ -21,6 +22,7 @@ from partywall.upstream.verification import Leak, Verifier
 
 MAX_DOUBTS = 3  # checks in a row that a serving replica may leave undecided, as load can make it
 RETRY_INTERVAL = 10.0
+DECLARE_INTERVAL = 30.0
 ROOM_TO_RETAIN = "lower working_share or max_model_len, give its KV pool more memory"
 
 log = logging.getLogger(__name__)
@@ -38,9 +40,10 @@ class Fleet:
     verifier: Verifier
     leases: Leases | None  # None where requests need no slots
     may_have_plugin: bool
+    signer: Signer | None
     alert: Callable[[str, str], None]
     window: int = 0  # what admission lets through; 0 until start-up has settled it
-    prefixes: Sequence[SharedPrefix] = ()
+    prefixes: Sequence[SharedPrefix] | None = None  # None until the backend is told
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     # Replicas join one at a time, so that every pair is checked, and only one of a leaking pair goes out.
     joining: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -62,7 +65,10 @@ class Supervisor:
         self._replica = replica
         self._fleet = fleet
         self._config = fleet.config
+        self._plugin = PluginContact(replica, fleet.prober, fleet.signer, fleet.alert)
         self._checking = asyncio.Lock()
+        self._confirming = asyncio.Lock()
+        self._is_confirmation_due = False
         self._watching: asyncio.Task[None] | None = None
         self._tending: set[asyncio.Task[None]] = set()
         self._last_heard = time.monotonic()
@@ -86,23 +92,40 @@ class Supervisor:
             self._lose("down", failure.reason)
 
     async def confirm_prefixes(self) -> None:
-        """After they have changed. If this fails, P6 stays out until the next verification."""
+        """After they have changed. If this fails, P6 stays out until a later try."""
         replica = self._replica
-        if "P1" in replica.promises:
+        if "P1" in replica.promises and (facts := replica.facts):
             replica.promises -= {"P6"}
+            self._is_confirmation_due = True
             with suppress(Failure):
-                if "P6" in await self._confirm_promises() and "P1" in replica.promises:
+                confirmed = await self._confirm_promises(facts)
+                if "P6" in confirmed and "P1" in replica.promises and replica.facts is facts:
                     replica.promises |= {"P6"}
 
-    async def _confirm_promises(self) -> frozenset[str]:
+    async def _confirm_promises(self, facts: Facts) -> frozenset[str]:
         """Those of a replica that keeps scopes apart."""
         replica, fleet = self._replica, self._fleet
         confirmed: frozenset[str] = frozenset()
-        if replica.plugin:
-            confirmed = await confirm_promises(fleet.prober, replica, replica.plugin, fleet.prefixes)
-        if fleet.prefixes and "P6" not in confirmed:
-            log.warning("%s shares no prefixes: that takes `partywall vllm` with this config", replica.url)
+        async with self._confirming:  # or an older declaration could overtake a newer
+            while replica.plugin:
+                prefixes = fleet.prefixes
+                confirmed = await self._plugin.confirm_promises(facts, prefixes)
+                if prefixes is fleet.prefixes:
+                    break
+        self._is_confirmation_due = False
+        if fleet.prefixes and not replica.plugin:
+            log.warning("%s shares no prefixes: that takes `partywall vllm`", replica.url)
         return confirmed | {"P1", "P5"}
+
+    async def _keep_declared(self, facts: Facts) -> None:
+        """Another gateway, or a restart that went unseen, may have changed the replica's prefixes."""
+        while True:
+            await asyncio.sleep(DECLARE_INTERVAL)
+            prefixes = self._fleet.prefixes
+            if self._replica.plugin and prefixes is not None:
+                with suppress(Failure):
+                    if self._is_confirmation_due or await self._plugin.is_behind(facts, prefixes):
+                        await self.confirm_prefixes()
 
     async def _watch(self) -> None:
         while True:
@@ -155,6 +178,8 @@ class Supervisor:
                     self._replica.slots = slots
                     group.create_task(self._keep_leases(slots))
                     await self._wait_for_a_slot(slots)
+                if self._fleet.may_have_plugin:
+                    group.create_task(self._keep_declared(facts))
                 await self._keep_verified(facts)
         except Exception:
             log.exception("the verification of %s failed", self._replica.url)
@@ -220,7 +245,7 @@ class Supervisor:
                     fleet.alert("upstream_unverified", f"{replica.url} serves unverified. It {doubt}")
                 replica.promises = frozenset({"P5"})
             else:
-                replica.promises = await self._confirm_promises()
+                replica.promises = await self._confirm_promises(facts)
             self._set("serving", "")
 
     def _lose(self, state: State, reason: str) -> None:

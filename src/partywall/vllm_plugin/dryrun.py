@@ -52,9 +52,15 @@ class DryRun:
     def _schedule(self) -> tuple[Any, Any]:
         plan = self.scheduler.schedule()
         self.preempted += len(plan.preempted_req_ids or ())
-        new_blocks = {block for ids in plan.scheduled_cached_reqs.new_block_ids if ids for block in ids[0]}
+        page, known = self.scheduler.block_size, plan.scheduled_cached_reqs
+        new_blocks: set[int] = set()
+        for name, ids, computed in zip(
+            known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
+        ):
+            if ids:  # a resumed request lists those that it hit too
+                new_blocks.update(ids[0][computed // page if name in known.resumed_req_ids else 0 :])
         for new in plan.scheduled_new_reqs:
-            new_blocks.update(new.block_ids[0][new.num_computed_tokens // self.scheduler.block_size :])
+            new_blocks.update(new.block_ids[0][new.num_computed_tokens // page :])
             if (outcome := self._outcomes.get(new.req_id)) and outcome.cached is None:
                 outcome.cached = new.num_computed_tokens
         zeroed = set(plan.new_block_ids_to_zero or ())

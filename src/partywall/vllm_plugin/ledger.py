@@ -1,22 +1,27 @@
 """Who may use, read and keep which of vLLM's blocks. It touches no tensor and no clock.
 
 vLLM evicts only blocks that nobody refers to. The ledger holds a reference to each pinned or retained
-block, and starts a request only when all of it fits the working area, so vLLM never evicts or preempts.
+block, and a request starts only when all of it fits the working area, so vLLM never runs out of blocks.
+
+A claim arrives, is looked up, starts and ends. It may be paused, and is then looked up and started again.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from partywall.core.errors import SetupError
 from partywall.core.partition import Partition, pages_for
-from partywall.core.prefixes import PUBLIC_ROOT, SharedPages, page_keys
-from partywall.core.retention import Retention
-from partywall.core.salt import Demand, Salt
-from partywall.vllm_plugin.claims import Block, BlockClaim, BlockPool, declared_pages, readable_keys
+from partywall.core.prefixes import PUBLIC_ROOT, SharedPrefix, page_keys
+from partywall.vllm_plugin.allowances import Allowances
+from partywall.vllm_plugin.claims import (
+    Block,
+    BlockClaim,
+    BlockPool,
+    Room,
+    check_fit,
+    declared_pages,
+    pinned_room,
+)
 from partywall.vllm_plugin.settings import Settings
-
-_VERIFICATION = "bff931ba4fba13bda24bc325"  # the tenant tag of every gateway's checks
 
 
 class Ledger:
@@ -29,111 +34,110 @@ class Ledger:
         self._pages = pages
         self._page_size = page_size
         self._window = window
+        self._eviction = settings.eviction
+        self.partition = self._plan(settings)
+        self._allowances = Allowances(self.partition.retained, settings.eviction, page_size)
         self._pinned: dict[bytes, Block] = {}
+        self._dropped: set[bytes] = set()  # pinned pages that are no longer declared, and still read
         self._retained: dict[bytes, Block] = {}
-        self._retention: Retention[bytes] = Retention(0, settings.eviction)
+        self._claims: set[BlockClaim] = set()
         self._running: set[BlockClaim] = set()
-        self._in_use: Counter[str] = Counter()
-        self._demand = Demand(0, 0)
-        self._requested: dict[str, int | None] = {}
-        self._held_up: set[str] = set()
-        self._full = False
-        self.configure(settings)
+        self._reserved = 0
+        self.set_prefixes(settings.prefixes)
 
-    def configure(self, settings: Settings) -> None:
+    def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
         """Adopt other prefixes, or raise and change nothing. They are cold until `warming` is done."""
-        self._shared, self.partition = self._plan(settings)
-        self.settings = settings
-        self._divide()
-        self._drop_retained(self._retention.resize(self.partition.retained))
-        self._let_go([self._pinned.pop(key) for key in list(self._pinned) if key not in self._shared])
-        for claim in self._running:
-            if not claim.warms:
-                still_pinned = [key for key in claim.shared if key in self._pinned]
-                self._charge(claim, len(claim.shared) - len(still_pinned))
+        shared = declared_pages(prefixes, self._page_size, self._window)
+        check_fit(len(shared), self.partition.pinned, self._page_size)
+        self.prefixes, self._shared = prefixes, shared
+        self._dropped = {key for key in self._pinned if key not in shared}
+        self._release_dropped()
+        for claim in self._claims:
+            if claim.begun and claim.readable_keys(shared) != claim.shared:
+                claim.outdated = True
+            if claim not in self._running:
+                self._place(claim)
 
     @property
     def warm(self) -> bool:
-        return len(self._pinned) == len(self._shared)
+        return len(self._pinned) - len(self._dropped) == len(self._shared)
 
-    def warming(self) -> tuple[list[int], BlockClaim] | None:
-        """The prompt and the claim of a request that pins the next cold prefix, if there is one."""
-        for prefix in self.settings.prefixes:
+    def warming(self) -> BlockClaim | None:
+        """The claim of a request that pins the next cold prefix, if there is one."""
+        for prefix in self.prefixes:
             keys = list(page_keys(PUBLIC_ROOT, prefix.ids, self._page_size))
             if keys and keys[-1] not in self._pinned:
-                ids = list(prefix.ids[: len(keys) * self._page_size])
-                return ids, BlockClaim.own(keys, len(keys))
+                unused = max(0, self.partition.pinned - len(self._pinned))
+                ids = prefix.ids[: len(keys) * self._page_size]
+                return BlockClaim.own(ids, keys, pages=max(0, len(keys) - unused))
         return None
 
-    def learn(self, salt: Salt) -> None:
-        """Take the tenant's allowance, and what all tenants ask for, from an arriving request."""
-        tenant = salt.tenant.hex()
-        if (salt.demand, salt.cache_tokens) != (self._demand, self._requested.get(tenant, -1)):
-            self._demand = salt.demand
-            self._requested[tenant] = salt.cache_tokens
-            self._divide()
-
-    def claim(
-        self, salt: Salt | None, ids: Sequence[int], max_tokens: int, *, reads_cache: bool
-    ) -> BlockClaim:
-        """Place a request's barrier. The claim is good until the next `configure`."""
-        shared = readable_keys(self._shared, salt, ids) if reads_cache else []
-        pages = pages_for(min(len(ids) + max_tokens, self._window), self._page_size)
-        return BlockClaim.reading(salt, shared, pages - len(shared))
-
-    def move_barrier(self, claim: BlockClaim, kept: int) -> None:
-        """For a started claim that will compute pages which it was meant to read."""
-        self._charge(claim, len(claim.shared) - kept)
-        claim.move_barrier(kept)
-
-    def next_round(self) -> None:
-        """Call before offering the waiting claims to `start`, oldest first."""
-        self._held_up.clear()
-        self._full = False
-
-    def start(self, claim: BlockClaim, now: float) -> bool:
-        """Reserve all that a claim can need, if it may run now. Small claims never starve a large one."""
-        if claim in self._running:
-            return True
-        if not claim.warms:
-            if self._full or not self.warm or claim.tenant in self._held_up:
-                return False
-            if self._in_use[claim.tenant] + claim.pages > self.partition.tenant_working:
-                self._held_up.add(claim.tenant)
-                return False
-        if self.in_use + claim.pages > self.partition.working:
-            self._full = True
-            return False
-        self._running.add(claim)
-        self._in_use[claim.tenant] += claim.pages
-        self._drop_retained(self._retention.expire(now, claim.tenant))
-        return True
-
-    def end(self, claim: BlockClaim, computed: Sequence[tuple[bytes, Block]], now: float) -> None:
-        """Call just before vLLM frees a request's blocks, with its whole pages in order."""
-        if claim not in self._running:
-            return
-        self._running.remove(claim)
-        self._in_use -= Counter({claim.tenant: claim.pages})
-        if claim.warms:
-            self._hold(self._pinned, [(key, block) for key, block in computed if key in self._shared])
-        elif claim.salt and claim.salt.ttl:
-            self._retain(claim.tenant, computed[len(claim.shared) :], now, claim.salt.ttl)
-        self._forget(block for _, block in computed)
+    @property
+    def room(self) -> Room:
+        working = self.partition.working
+        return Room(total=working, free=working - self.in_use, per_tenant=self.partition.tenant_working)
 
     @property
     def in_use(self) -> int:
-        return self._in_use.total()
+        """Dropped pages that overfill the pinned room count too, so that they take no tenant's allowance."""
+        return self._reserved + max(0, len(self._pinned) - self.partition.pinned)
+
+    def arrive(self, claim: BlockClaim) -> None:
+        self._claims.add(claim)
+        self._place(claim)
+        self._drop_retained(self._allowances.arrive(claim))
+
+    def look_up(self, claim: BlockClaim) -> None:
+        """Call just before vLLM looks for the claim's cached blocks."""
+        self._drop_retained(self._allowances.expire_for(claim))
+
+    def start(self, claim: BlockClaim) -> None:
+        """Reserve all that the claim can need."""
+        claim.begun = True
+        self._running.add(claim)
+        self._reserved += claim.pages
+
+    def move_barrier(self, claim: BlockClaim, kept: int) -> None:
+        """For a claim that will compute pages which it was meant to read."""
+        more = len(claim.shared) - kept
+        claim.move_barrier(kept)
+        claim.pages += more
+        if claim in self._running:
+            self._reserved += more
+
+    def pause(self, claim: BlockClaim, computed: Sequence[tuple[bytes, Block]]) -> None:
+        """Like `end`, but others cause it, so nothing that the tenant retains may change."""
+        self._stop(claim, computed)
+        if not claim.warms:
+            self._place(claim)
+
+    def owes_pages(self, claim: BlockClaim) -> bool:
+        """Whether the claim would leave pages if it ended now, but for a pause."""
+        return claim.begun and claim.keeps and claim not in self._running and not claim.replays
+
+    def end(self, claim: BlockClaim, computed: Sequence[tuple[bytes, Block]], now: float) -> None:
+        """Call just before vLLM frees a request's blocks, with its whole pages in order."""
+        if claim.warms:
+            self._hold(self._pinned, [(key, block) for key, block in computed if key in self._shared])
+        elif claim.keeps:
+            private = computed[len(claim.shared) :]
+            self._hold(self._retained, private)
+            self._drop_retained(self._allowances.keep(claim.tenant, [key for key, _ in private], now))
+        self._stop(claim, computed)
+        if claim in self._claims:
+            self._claims.remove(claim)
+            self._allowances.leave(claim)
 
     @property
     def promises(self) -> set[str]:
-        return {"P2", "P6"} if self.settings.eviction == "reserved" else {"P6"}
+        return {"P2", "P6"} if self._eviction == "reserved" else {"P6"}
 
     def sizes(self) -> dict[str, int]:
         """In tokens."""
         pages = {
             "pool": self._pages,
             "pinned": len(self._pinned),
+            "pinned_room": self.partition.pinned,
             "in_use": self.in_use,
             "retained": len(self._retained),
         }
@@ -146,52 +150,42 @@ class Ledger:
         )
         return f"the pool has {pinned} tokens pinned, {working} for work and {retained} for allowances"
 
-    def _plan(self, settings: Settings) -> tuple[SharedPages, Partition]:
-        shared = declared_pages(settings.prefixes, self._page_size, self._window)
+    def _plan(self, settings: Settings) -> Partition:
+        declared = declared_pages(settings.prefixes, self._page_size, self._window)
+        pinned = pinned_room(settings, len(declared), self._page_size)
         pool_tokens = self._pages * self._page_size
         try:
-            return shared, Partition.plan(
+            return Partition.plan(
                 pool_tokens=pool_tokens,
                 window=self._window,
-                pinned=len(shared),
+                pinned=pinned,
                 page_size=self._page_size,
                 working_share=settings.working_share,
             )
         except SetupError:  # its advice names a setting of the embedded engine
             raise SetupError(
                 f"vLLM's KV pool of {pool_tokens} tokens can't hold the window of {self._window} tokens "
-                f"beside {len(shared) * self._page_size} tokens of shared prefixes: give it more memory, "
-                "or lower max_model_len"
+                f"beside {pinned * self._page_size} tokens for shared prefixes: give it more memory, "
+                "or lower max_model_len or pinned_tokens"
             ) from None
 
-    def _divide(self) -> None:
-        # Verification's allowance never shrinks with the tenants': a replica that can't hit is taken out.
-        asked = self._requested.get(_VERIFICATION) or 0
-        set_aside = min(asked // self._page_size, self.partition.retained // 2)
-        demand = replace(self._demand, set_tokens=max(0, self._demand.set_tokens - asked))
-        allowance = {
-            size: demand.allowance(size, self.partition.retained - set_aside, self._page_size)
-            for size in set(self._requested.values())
-        }
-        allowances = {
-            tenant: set_aside if tenant == _VERIFICATION else allowance[size]
-            for tenant, size in self._requested.items()
-        }
-        self._drop_retained(self._retention.set_allowances(allowances))
+    def _place(self, claim: BlockClaim) -> None:
+        claim.place_barrier(claim.readable_keys(self._shared))
+        tokens = min(len(claim.prompt) + claim.max_tokens, self._window)
+        claim.pages = pages_for(tokens, self._page_size) - len(claim.shared)
 
-    def _charge(self, claim: BlockClaim, pages: int) -> None:
-        claim.pages += pages
-        self._in_use[claim.tenant] += pages
+    def _stop(self, claim: BlockClaim, computed: Sequence[tuple[bytes, Block]]) -> None:
+        if claim in self._running:
+            self._running.remove(claim)
+            self._reserved -= claim.pages
+        self._release_dropped()
+        self._forget(block for _, block in computed)
 
-    def _retain(self, tenant: str, pages: Sequence[tuple[bytes, Block]], now: float, ttl: float) -> None:
-        if len(self._retention) + len(pages) > self.partition.retained:
-            self._drop_retained(self._retention.expire(now))  # above all, those of tenants that are gone
-        keys = [key for key, _ in pages]
-        for key in keys:
-            if key in self._retention:
-                self._retention.take(key)
-        self._hold(self._retained, pages)
-        self._drop_retained(self._retention.keep(tenant, keys, now + ttl))
+    def _release_dropped(self) -> None:
+        if self._dropped:
+            unread = self._dropped.difference(*(claim.shared for claim in self._running))
+            self._dropped -= unread
+            self._let_go([self._pinned.pop(key) for key in unread])
 
     def _hold(self, held: dict[bytes, Block], pages: Iterable[tuple[bytes, Block]]) -> None:
         # Two requests can each compute a copy of a page. The first is kept.

@@ -17,6 +17,7 @@ from partywall.vllm_plugin.dryrun import OUTPUT_TOKEN, DryRun, Outcome
 from partywall.vllm_plugin.groups import geometry_of
 from partywall.vllm_plugin.settings import Handover, Settings
 from partywall.vllm_plugin.support import differs
+from partywall.vllm_plugin.turns import TURN
 
 _WINDOW_PAGES = 8
 _POOL_PAGES = 42  # 2 pinned, 20 for work, and 10 for each of two tenants
@@ -81,12 +82,21 @@ class _Scenes:
         _expect(self._hit(self._first, next_turn) > whole_pages, "a scope misses its own answer")
         _expect(self._hit(self._second, next_turn) == len(self._prefix), "one scope hits another's answer")
         _expect(not self._run.preempted, "it preempts a request that has room")
+        self._check_pause()
         _expect(not self._run.unzeroed, "it hands out a block without having it zeroed")
         _expect(not self._run.wrongly_zeroed, "it has a block zeroed that is in use")
         scheduler = self._run.scheduler
         sizes = scheduler.ledger.sizes()
         free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks() * self._page
         _expect(free + sizes["pinned"] + sizes["retained"] == sizes["pool"], "it holds blocks of its own")
+
+    def _check_pause(self) -> None:
+        """Two tenants fill the working area, and a third sends a prompt that is as long as they may get."""
+        most = _WINDOW_PAGES * self._page
+        long = [self._run.submit(salt, [1], max_tokens=most - 1) for salt in (self._first, self._second)]
+        self._hit(_salt(), _text(most - 1))
+        _expect(most < 2 * TURN or not any(each.done for each in long), "it pauses no request for another")
+        self._finish(*long)
 
     def _hit(self, salt: str | None, ids: list[int], **sampling: Any) -> int:
         outcome = self._run.submit(salt, ids, max_tokens=1, **sampling)

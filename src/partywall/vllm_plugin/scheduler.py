@@ -1,17 +1,20 @@
-"""vLLM's own scheduler, with a ledger consulted as a request arrives, starts and ends."""
+"""vLLM's own scheduler, told whose turn it is, and with a ledger consulted at each step of a request."""
 
 import os
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Any
 
+from partywall.core.declaration import Signer
 from partywall.core.errors import SetupError
 from partywall.core.salt import Salt
 from partywall.vllm_plugin.claims import Block, BlockClaim
+from partywall.vllm_plugin.declarations import Declarations
 from partywall.vllm_plugin.ledger import Ledger
 from partywall.vllm_plugin.readback import PROBE_ID, ZEROED, Findings
 from partywall.vllm_plugin.reduced import ReducedLedger
-from partywall.vllm_plugin.settings import Handover
+from partywall.vllm_plugin.settings import Handover, Settings
 from partywall.vllm_plugin.support import (
     check_setup,
     check_version,
@@ -19,6 +22,7 @@ from partywall.vllm_plugin.support import (
     is_tested,
     reporting_refusals,
 )
+from partywall.vllm_plugin.turns import Turns
 
 with reporting_refusals():
     import vllm
@@ -45,6 +49,11 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
         self._handover = stage or Handover.from_environment()
         self._quiet = stage is not None
         self._claims: dict[Request, BlockClaim] = {}
+        self._requests: dict[BlockClaim, Request] = {}
+        self._arrivals: dict[Request, BlockClaim] = {}  # not yet in a line
+        self._offered: set[Request] = set()  # in this step
+        self._asked: Request | None = None  # the last of those that vLLM asked about
+        self._answers: dict[Request, dict[str, str]] = {}  # what goes with the status, for those who asked
         self._own_request: Request | None = None
         with reporting_refusals():
             check_version(vllm.__version__)
@@ -52,7 +61,12 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
             if group_kinds(kv_cache_config.kv_cache_groups) == ["window"]:
                 kv_cache_config = keeping_every_page(kv_cache_config)
             super().__init__(vllm_config, kv_cache_config, *args, **kwargs)
-            self.ledger = self._open_ledger()
+            if (settings := self._handover.read_if_new()) is None:
+                raise SetupError("the plug-in's settings were deleted: start `partywall vllm` again")
+            self.ledger = self._open_ledger(settings)
+            self._turns = Turns(self.max_num_active_reqs)
+            signer = Signer.from_environment(settings.secret_variable)
+            self._declarations = Declarations(self.ledger, signer, vllm_config.model_config.get_vocab_size())
             self._allocate_slots = self.kv_cache_manager.allocate_slots
             self.kv_cache_manager.allocate_slots = self._allocate_behind_barrier
             if stage is None and not is_tested(vllm.__version__):
@@ -63,18 +77,31 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
         self._findings: Findings | None = None
         if isinstance(self.ledger, Ledger):
             self._findings = Findings(self._handover, vllm_config.parallel_config.world_size)
-            self._send_own(PROBE_ID, [0], BlockClaim.own([], pages=1))
+            self._send_own(PROBE_ID, BlockClaim.own([0], [], pages=1))
         self._warm_next()
 
     def add_request(self, request: Request) -> None:
-        self._follow_settings()
-        if salt := Salt.parse(request.cache_salt):
-            self.ledger.learn(salt)
-        super().add_request(request)
+        self._follow_launcher()
+        self._take_question(request)
+        claim = BlockClaim(
+            Salt.parse(request.cache_salt),
+            request.prompt_token_ids,
+            request.max_tokens,
+            reads_cache=_reads_cache(request),
+            arrived=time.monotonic(),
+        )
+        self.ledger.arrive(claim)
+        self._arrivals[request] = claim
+        self._add(request, claim)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self._warm_next()
-        self.ledger.next_round()
+        self._line_up()
+        self._turns.next_step(is_decoding=not any(request.is_prefill_chunk for request in self.running))
+        while victim := self._turns.victim(self.ledger.room):
+            self.running.remove(self._requests[victim])
+            self._preempt_request(self._requests[victim], time.monotonic())
+        self._offer([self._requests[claim] for claim in self._turns.offers(self.ledger.room)])
         return super().schedule(*args, **kwargs)
 
     def has_requests(self) -> bool:
@@ -102,60 +129,92 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
             "mode": "full" if isinstance(self.ledger, Ledger) else "reduced",
             "zeroing": zeroing,
             **self.ledger.sizes(),
+            **self._declarations.status(),
         }
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         """vLLM asks this of each waiting request in turn, just before it looks for cached blocks."""
-        if not super()._handle_blocked_waiting_request(request):
+        if request not in self._offered:
             return False
-        if self._own_request not in (None, request):
-            return False
-        if request not in self._claims:
-            claim = self.ledger.claim(
-                Salt.parse(request.cache_salt),
-                request.prompt_token_ids,
-                request.max_tokens,
-                reads_cache=_reads_cache(request),
-            )
-            self._assign(request, claim)
-        return self.ledger.start(self._claims[request], time.monotonic())
+        self.ledger.look_up(self._claims[request])
+        self._assign_keys(request)
+        self._asked = request
+        return True
 
     def _allocate_behind_barrier(
         self, request: Request, num_new_tokens: int, num_new_computed_tokens: int = 0, **kwargs: Any
     ) -> Any:
         """vLLM lists blocks under the request's keys in this call. Only a warm-up may list a shared one."""
-        claim = self._claims.get(request)
-        if claim is None:
+        claim, is_starting = self._claims[request], request.status != RequestStatus.RUNNING
+        if is_starting and request is not self._asked:
             raise RuntimeError("vLLM started a request without asking the plug-in")
         reached = (request.num_computed_tokens + num_new_computed_tokens) // self.hash_block_size
         if reached < len(claim.shared) and not claim.warms:
             self.ledger.move_barrier(claim, reached)
-            self._assign(request, claim)
-        return self._allocate_slots(request, num_new_tokens, num_new_computed_tokens, **kwargs)
+            self._assign_keys(request)
+        blocks = self._allocate_slots(request, num_new_tokens, num_new_computed_tokens, **kwargs)
+        if is_starting and blocks is None:
+            self._turns.refused(claim)
+        elif is_starting:
+            self.ledger.start(claim)
+            self._turns.started(claim)
+        return blocks
 
     def _free_request_blocks(self, request: Request) -> None:
-        """vLLM calls this when a request ends, and in the reduced mode also when it preempts one."""
-        if request.is_finished() and (claim := self._claims.pop(request, None)):
-            self.ledger.end(claim, self._computed(request, claim), time.monotonic())
-            if request is self._own_request:
-                self._own_request = None
-                self._log_outcome(request)
+        """vLLM calls this when a request ends or is paused. In the reduced mode it pauses some by itself."""
+        claim = self._claims[request]
+        if request.is_finished():
+            self._end(request, claim)
+        else:
+            self.ledger.pause(claim, self._computed(request, claim))
+            # vLLM will compute all its tokens again, so a long sequence waits longer before it may insist.
+            self._turns.paused(claim, rest=request.num_tokens)
         super()._free_request_blocks(request)
 
     def _connector_finished(self, request: Request) -> tuple[bool, dict[str, Any] | None]:
         """The second value reaches the client as `kv_transfer_params`, a scheduler's only way to answer."""
-        asked = (request.sampling_params.extra_args or {}).get("partywall") == "status"
-        return False, {"partywall": self.status()} if asked else None
+        answer = self._answers.pop(request, None)
+        return False, None if answer is None else {"partywall": self.status() | answer}
 
-    def _open_ledger(self) -> Ledger | ReducedLedger:
-        settings = self._handover.read_if_new()
-        if settings is None:
-            raise SetupError("the plug-in's settings were deleted: start `partywall vllm` again")
+    def _open_ledger(self, settings: Settings) -> Ledger | ReducedLedger:
         pool, window = self.kv_cache_manager.block_pool, self.max_model_len
         if group_kinds(self.kv_cache_config.kv_cache_groups) != ["full"]:
             return ReducedLedger(pool, settings, geometry_of(self), window=window)
         pages = pool.get_num_free_blocks()
         return Ledger(pool, settings, pages=pages, page_size=self.block_size, window=window)
+
+    def _add(self, request: Request, claim: BlockClaim) -> None:
+        self._claims[request], self._requests[claim] = claim, request
+        super().add_request(request)
+
+    def _line_up(self) -> None:
+        """A request joins its tenant's line once its grammar is compiled, so that it holds up no other."""
+        for request in list(self._arrivals):
+            if super()._handle_blocked_waiting_request(request):
+                self._turns.add(self._arrivals.pop(request))
+
+    def _offer(self, requests: list[Request]) -> None:
+        """They go to the head of vLLM's queue, which it serves in order for as long as its budget lasts."""
+        self._offered, self._asked = set(requests), None
+        if requests:
+            self.waiting.remove_requests(requests)
+            for request in reversed(requests):
+                self.waiting.prepend_request(request)
+
+    def _end(self, request: Request, claim: BlockClaim) -> None:
+        del self._claims[request], self._requests[claim]
+        self._arrivals.pop(request, None)
+        if isinstance(self.ledger, Ledger) and self.ledger.owes_pages(claim):
+            # Its client hung up during a pause. Without that pause, its next request would hit these tokens.
+            claim.replays = True
+            self._turns.wake(claim)
+            self._add(_own_request(_name("replay"), request.all_token_ids[:-1]), claim)
+            return
+        self.ledger.end(claim, self._computed(request, claim), time.monotonic())
+        self._turns.remove(claim)
+        if request is self._own_request:
+            self._own_request = None
+            self._log_outcome(request)
 
     def _computed(self, request: Request, claim: BlockClaim) -> list[tuple[bytes, Block]]:
         """The blocks that the ledger may keep, each with its key."""
@@ -163,7 +222,7 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
             (blocks,) = self.kv_cache_manager.coordinator.get_blocks(request.request_id)
             pages = zip(request.block_hashes, blocks, strict=False)
             return [(key, block) for key, block in pages if block.block_hash is not None]
-        if not claim.warms:
+        if not claim.warms or not request.is_finished():
             return []
         # Only vLLM knows which blocks of each group it needs to resume, so it is asked for a hit.
         hit, tokens, _ = self.kv_cache_manager.get_computed_blocks(request)
@@ -171,43 +230,49 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
             return []
         return [(claim.shared[-1], block) for group in hit.blocks for block in group if not block.is_null]
 
-    def _assign(self, request: Request, claim: BlockClaim) -> None:
+    def _assign_keys(self, request: Request) -> None:
         """Replace vLLM's keys for the request, now and as it grows."""
-        key_size = self.hash_block_size
-        self._claims[request] = claim
+        claim, key_size = self._claims[request], self.hash_block_size
         request._block_hasher = lambda it: claim.next_keys(it.block_hashes, it.all_token_ids, key_size)
         request.block_hashes.clear()
         request.update_block_hashes()
 
     def _warm_next(self) -> None:
-        if self._own_request is None and not self.ledger.warm and (warming := self.ledger.warming()):
-            self._send_own(f"partywall-warm-{secrets.token_hex(8)}", *warming)
+        if self._own_request is None and not self.ledger.warm and (claim := self.ledger.warming()):
+            self._send_own(_name("warm"), claim)
 
-    def _send_own(self, name: str, ids: list[int], claim: BlockClaim) -> None:
-        # vLLM's front end drops the output of a request that it doesn't know.
-        self._own_request = Request(name, ids, SamplingParams(max_tokens=1, temperature=0.0), None)
-        self._assign(self._own_request, claim)
-        super().add_request(self._own_request)
+    def _send_own(self, name: str, claim: BlockClaim) -> None:
+        self._own_request = _own_request(name, claim.prompt)
+        self._add(self._own_request, claim)
+        self._turns.add(claim)
 
-    def _follow_settings(self) -> None:
-        settings = self._handover.read_if_new()
-        if settings is None:
-            return
-        try:
-            self.ledger.configure(settings)
-        except SetupError as error:
-            logger.error("partywall keeps its old shared prefixes: %s", error)
-            return
-        self._announce()
-        # A request that holds no blocks gets its barrier again, from the new prefixes.
-        for request in list(self._claims):
-            if request.status != RequestStatus.RUNNING and request is not self._own_request:
-                self.ledger.end(self._claims.pop(request), [], time.monotonic())
+    def _take_question(self, request: Request) -> None:
+        """Its answer leaves when the request ends, and so when every prefix is warm."""
+        arguments = request.sampling_params.extra_args or {}
+        if arguments.get("partywall") == "status":
+            self._answers[request] = {}
+        elif arguments.get("partywall") == "declare":
+            request.sampling_params.extra_args = None  # or workers would get the text, and log it in a crash
+            try:
+                self._declarations.take(arguments)
+                self._announce()
+                self._answers[request] = {}
+            except SetupError as error:
+                logger.warning("partywall refused a declaration of shared prefixes: %s", error)
+                self._answers[request] = {"refusal": str(error)}
+
+    def _follow_launcher(self) -> None:
+        if self._declarations.follows_launcher and (settings := self._handover.read_if_new()):
+            try:
+                self.ledger.set_prefixes(settings.prefixes)
+                self._announce()
+            except SetupError as error:
+                logger.error("partywall keeps its old shared prefixes: %s", error)
 
     def _announce(self) -> None:
         if self._quiet:
             return
-        for number, prefix in enumerate(self.ledger.settings.prefixes, start=1):
+        for number, prefix in enumerate(self.ledger.prefixes, start=1):
             shared = len(prefix.ids) // self.block_size * self.block_size
             logger.info("partywall: prefix %d shares %d of its %d tokens", number, shared, len(prefix.ids))
         logger.info("partywall: %s", self.ledger.describe())
@@ -222,6 +287,15 @@ class TenantScheduler(AsyncScheduler):  # type: ignore[misc]
                 logger.warning("partywall: P4 is not confirmed: %s", zeroing)
         elif "P6" not in self.ledger.promises:
             logger.warning("partywall: vLLM keeps no state for a page of a prefix, so P6 does not hold")
+
+
+def _name(purpose: str) -> str:
+    return f"partywall-{purpose}-{secrets.token_hex(8)}"
+
+
+def _own_request(name: str, ids: Sequence[int]) -> Request:
+    """vLLM's front end drops the output of a request that it doesn't know."""
+    return Request(name, list(ids), SamplingParams(max_tokens=1, temperature=0.0), None)
 
 
 def _reads_cache(request: Request) -> bool:

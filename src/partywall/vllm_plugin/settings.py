@@ -2,10 +2,11 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from partywall.core.declaration import read_prefixes, spell_prefixes
 from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.retention import Eviction
@@ -18,6 +19,9 @@ class Settings:
     prefixes: tuple[SharedPrefix, ...] = ()
     eviction: Eviction = "reserved"
     working_share: float = 0.5
+    pinned_tokens: int | None = None  # None: what `prefixes` take when the replica starts
+    spare_pages: int = 0  # are added to that default, for prefixes that may grow
+    secret_variable: str | None = None  # the name only, so that the secret is in no file
 
 
 class Handover:
@@ -35,11 +39,8 @@ class Handover:
         return cls(Path(os.environ[FOLDER_VARIABLE]))
 
     def write(self, settings: Settings) -> None:
-        prefixes = [
-            (prefix.ids, None if prefix.audience is None else sorted(prefix.audience))
-            for prefix in settings.prefixes
-        ]
-        _write_whole(self._settings, json.dumps([prefixes, settings.eviction, settings.working_share]))
+        fields = asdict(replace(settings, prefixes=())) | {"prefixes": spell_prefixes(settings.prefixes)}
+        _write_whole(self._settings, json.dumps(fields))
 
     def read_if_new(self) -> Settings | None:
         """The settings, if they were written since the last call. Otherwise this costs one `stat`."""
@@ -47,12 +48,11 @@ class Handover:
             stat = self._settings.stat()
             if self._seen == (stat.st_ino, stat.st_mtime_ns):
                 return None
-            prefixes, eviction, working_share = json.loads(self._settings.read_bytes())
+            fields = json.loads(self._settings.read_bytes())
         except FileNotFoundError:  # a cleaner of temporary files must not stop a running server
             return None
         self._seen = stat.st_ino, stat.st_mtime_ns
-        shared = (SharedPrefix(tuple(ids), None if to is None else frozenset(to)) for ids, to in prefixes)
-        return Settings(tuple(shared), eviction, working_share)
+        return Settings(**fields | {"prefixes": read_prefixes(fields["prefixes"])})
 
     def refuse(self, error: SetupError) -> None:
         """Leave the reason for the launcher to print, since vLLM buries it in tracebacks."""
