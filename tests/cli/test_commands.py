@@ -1,29 +1,19 @@
 import csv
 import io
 import json
-import sys
-from types import SimpleNamespace
 
 import pytest
 
-from partywall.cli.main import main
 from partywall.tenancy.alerts import AlertRecord, write_alerts
 from partywall.tenancy.directory import Directory
 from partywall.tenancy.usage import UsageRecord, write_usage
+from tests.support.commands import command
 
 
 @pytest.fixture
-def partywall(tmp_path, monkeypatch, capsys):
+def partywall(tmp_path, monkeypatch):
     monkeypatch.setenv("PARTYWALL_DATA_DIR", str(tmp_path / "data"))
-
-    def run(line, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["partywall", *line.split()])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return SimpleNamespace(status=stopped.value.code, **capsys.readouterr()._asdict())
-
-    return run
+    return lambda line, stdin="": command(*line.split(), stdin=stdin)
 
 
 def test_a_key_is_printed_alone_and_once(partywall, store):

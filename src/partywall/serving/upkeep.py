@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from partywall.serving.catalog import Catalog, ServedModel
 from partywall.serving.prefixes.keeper import PrefixKeeper
 from partywall.serving.tending import Tender, wait_until_due
 from partywall.tenancy import erasure, reports
+from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.service import Tenancy
 
 log = logging.getLogger(__name__)
@@ -91,9 +93,12 @@ class Upkeep:
             raise
         replaced, self._tenders[model.name] = self._tenders.get(model.name), tender
         self._catalog.put(model)
-        self._tend(tender)
         if replaced:
             await self._close(replaced)
+        if self._tasks:  # or `start` and `run` will
+            with suppress(StoreUnavailable):
+                await tender.report()
+            self._tend(tender)
 
     async def remove(self, name: str) -> None:
         """The model's running requests fail."""
@@ -104,7 +109,7 @@ class Upkeep:
             await store.in_thread(reports.withdraw_report, store, self._tenancy.journal.server, name)
 
     def _tend(self, tender: Tender) -> None:
-        if self._tasks:
+        if self._tasks and tender not in self._tending:
             tender.due.set()
             self._tending[tender] = self._tasks.create_task(tender.run(self._confirming_due.set))
 

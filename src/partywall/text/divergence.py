@@ -51,7 +51,7 @@ def diverge(declared: str, sent: str) -> Divergence | None:
     kind: Literal["white_space", "date", "other_text"] = "other_text"
     if _only_blanks_differ(declared[place:], sent[place:]):
         kind = "white_space"
-    elif _dates(declared, place) != _dates(sent, place):
+    elif _is_at_a_date(declared, sent, place):
         kind = "date"
     return Divergence(place, declared[start:place], declared[place:end], sent[place:end], kind)
 
@@ -62,7 +62,9 @@ def _only_blanks_differ(declared: str, sent: str) -> bool:
     return _BLANK.sub("", sent).startswith(_BLANK.sub("", declared)[:_SAME_AGAIN])
 
 
-def _dates(text: str, place: int) -> set[str]:
-    """Those that hold the place or begin soon after it, as when a line with a date is put in."""
-    found = _DATE.finditer(text, max(0, place - SHOWN), place + 2 * SHOWN)
-    return {date[0] for date in found if date.end() >= place and date.start() < place + SHOWN}
+def _is_at_a_date(declared: str, sent: str, place: int) -> bool:
+    """They part within a date, or a new one soon follows, as when a line with today's is put in."""
+    ours, theirs = (_DATE.finditer(text, max(0, place - SHOWN), place + SHOWN) for text in (declared, sent))
+    return any(date.start() <= place < date.end() for date in ours) or any(
+        date.end() > place and date[0] not in declared for date in theirs
+    )

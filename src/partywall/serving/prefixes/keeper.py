@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, cast
 
@@ -32,10 +33,13 @@ class PrefixKeeper:
         self._held: list[Prefix] = []  # all that the backend may have
         self._failures: dict[_Key, str] = {}
         self._retry_at = 0.0
+        self._settled: tuple[list[Measured], int] | None = None  # what was declared, and how many erased
+        # Not the loop's own threads, in which the admin API's changes wait for this work.
+        self._thread = ThreadPoolExecutor(1, "prefixes")
 
     async def start(self, stored: Sequence[StoredPrefix]) -> None:
         """Raises if the backend fails on one of the config file's."""
-        self.room = room_size(self.ruler.model.config, await asyncio.to_thread(self.ruler.of_file))
+        self.room = room_size(self.ruler.model.config, await self._in_thread(self.ruler.of_file))
         await self.update(stored)
         for (_, revision), failure in self._failures.items():
             if not revision:
@@ -43,7 +47,10 @@ class PrefixKeeper:
 
     async def update(self, stored: Sequence[StoredPrefix]) -> bool:
         """Returns whether the backend was told of a change."""
-        declared = await asyncio.to_thread(lambda: self.ruler.of_file() + self.ruler.of_store(stored))
+        declared = await self._in_thread(lambda: self.ruler.of_file() + self.ruler.of_store(stored))
+        if (state := (declared, len(self._erased))) == self._settled:
+            return False
+        self._settled = None
         if time.monotonic() >= self._retry_at:
             self._failures.clear()
         before, working = self._told, {_key(each) for each in self.declared if not each.problem}
@@ -59,6 +66,7 @@ class PrefixKeeper:
                 model = self.ruler.model.name
                 message = f"{model}: the prefix {each.name} is not shared: {each.problem}"
                 self._alert(AlertRecord("prefix_not_shared", message, model=model))
+        self._settled = None if self._failures else state
         return self._told is not before
 
     def orphans(self, tenant: str) -> int:
@@ -82,6 +90,9 @@ class PrefixKeeper:
             )
             for each in self.declared
         }
+
+    async def _in_thread(self, measure: Callable[[], list[Measured]]) -> list[Measured]:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, measure)
 
     def _place(self, declared: Sequence[Measured], working: Set[_Key]) -> list[Measured]:
         """Those at work keep their place, even if a longer date has made them overflow the room."""

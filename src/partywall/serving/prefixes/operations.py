@@ -63,7 +63,8 @@ class PrefixOperations:
             old = next((each for each in stored if each.name == name), None)
             if old and not replacing:
                 raise Conflict(
-                    f"the prefix {name} already exists: to change it, give --replace", param="name"
+                    f"the prefix {name} already exists: give --replace (in the API, `replace`)",
+                    param="name",
                 )
             new = _declaration(name, model, entry, old)
             measured, room = self._fit(known, new, [each for each in stored if each is not old])
@@ -136,7 +137,9 @@ class PrefixOperations:
                 "old ones: restart it, or explain through its admin API"
             )
         if not reports.of(served.name):
-            warnings.append("no running server has this model, so this is what one would share")
+            warnings.append("no running server has this model, so this is the most that one would share")
+        if prompt.cut_tokens:
+            warnings.append(f"the prompt is truncated by {prompt.cut_tokens} tokens before it is compared")
         explanations = []
         for each in of_file + ruler.of_store(self._store.prefixes()):
             report = said.get(each.name)

@@ -22,6 +22,7 @@ class Prompt:
 
     conversation: Conversation | None  # None for a raw completion
     tokens: Tokens | None  # None for a provider
+    cut_tokens: int
     reads_cache: bool
 
 
@@ -109,5 +110,10 @@ def _end(
 ) -> NoReturn:
     context.fields.raise_refusals()
     raise Rehearsed(
-        Prompt(conversation=conversation, tokens=tokens, reads_cache=settings.prompt_logprobs is None)
+        Prompt(
+            conversation=conversation,
+            tokens=tokens,
+            cut_tokens=context.cut_tokens,
+            reads_cache=settings.prompt_logprobs is None,
+        )
     )
