@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -75,11 +75,11 @@ async def converse(client: Client, random: Random, sizes: Sizes, ids: Mapping[st
         for _ in range(sizes.turns)
         for tenant in range(sizes.tenants)
     ]
-    hits = done = 0
+    done = whole_hits = prompt_tokens = cached_tokens = 0
     start = reported = time.perf_counter()
 
     async def send(turn: tuple[int, list[int]]) -> None:
-        nonlocal hits, done, reported
+        nonlocal done, whole_hits, prompt_tokens, cached_tokens, reported
         tenant, message = turn
         conversation = conversations[tenant]
         async with conversation.lock:
@@ -94,19 +94,24 @@ async def converse(client: Client, random: Random, sizes: Sizes, ids: Mapping[st
                     f"{name} hit {reply.cached_tokens} tokens in turn {conversation.turns + 1} "
                     f"of tenant {tenant}, whose history has {due} in whole pages"
                 )
-            hits += bool(conversation.turns) and reply.cached_tokens >= due
+            whole_hits += bool(conversation.turns) and reply.cached_tokens >= due
             output = _output(reply, ids)
             client.expect("tokens by name or id", len(output), sizes.output_tokens)
             conversation.tokens = request.prompt + output
             conversation.turns += 1
         done += 1
+        prompt_tokens += len(request.prompt)
+        cached_tokens += reply.cached_tokens
         if (now := time.perf_counter()) - reported > PROGRESS_SECONDS:
             reported = now
             print(f"{name}: {done} of {len(turns)} requests in {now - start:.0f} s", file=sys.stderr)
 
     seconds = await in_turn(send, turns, sizes.at_once)
-    later = len(turns) - sizes.tenants
-    print(f"{name}: {hits} of {later} later turns hit all of their history", file=sys.stderr)
+    print(
+        f"{name}: {whole_hits} of {len(turns) - sizes.tenants} later turns hit all of their history, "
+        f"and {cached_tokens / prompt_tokens:.0%} of prompt tokens came from the cache",
+        file=sys.stderr,
+    )
     return len(turns) / seconds
 
 
@@ -119,7 +124,7 @@ async def comparisons(
     entrants: Mapping[Target, Sizes], ids: Mapping[str, int], *, runs: int, seed: int
 ) -> AsyncIterator[Comparison]:
     """The comparison so far, after each run of each target. The first target is partywall."""
-    targets: Sequence[Target] = list(entrants)
+    targets = list(entrants)
 
     async def turn(target: Target, sizes: Sizes, random: Random) -> tuple[float, float]:
         measure = partial(converse, sizes=sizes, ids=ids if target is targets[0] else None)
