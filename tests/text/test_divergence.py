@@ -12,6 +12,7 @@ RULES = "Answer questions about walls, and keep it short."
         (RULES, RULES.replace(", ", ",\xa0"), "white_space"),
         (RULES, f"\ufeff{RULES}", "white_space"),
         (f"{RULES}\n{RULES}", f"{RULES}\n\n  {RULES}", "white_space"),
+        ("Caf\xe9 rules", "Cafe\u0301 rules", "accents"),
         (RULES, f"Current date: 1 May 2030\n{RULES}", "date"),
         (f"It is May 9, 2030. {RULES}", f"It is May 10, 2030. {RULES}", "date"),
         (f"It is Monday. {RULES}", f"It is Tuesday. {RULES}", "date"),

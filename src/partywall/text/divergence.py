@@ -4,6 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
+from unicodedata import normalize
+
+Kind = Literal["white_space", "accents", "date", "other_text"]
 
 SHOWN = 60  # characters on each side of the place
 
@@ -25,7 +28,7 @@ _DATE = re.compile(
     ),
     re.IGNORECASE,
 )
-_SAME_AGAIN = 16  # characters that must match after the white space, for that to be the only difference
+_SAME_AGAIN = 16  # characters that must match after it, for white space or an accent to be the cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,7 @@ class Divergence:
     before: str  # what both have just before it
     declared: str  # how each goes on
     sent: str
-    kind: Literal["white_space", "date", "other_text"]
+    kind: Kind
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -48,9 +51,11 @@ def diverge(declared: str, sent: str) -> Divergence | None:
         return None
     place = common_length(declared, sent)
     start, end = max(0, place - SHOWN), place + SHOWN
-    kind: Literal["white_space", "date", "other_text"] = "other_text"
+    kind: Kind = "other_text"
     if _only_blanks_differ(declared[place:], sent[place:]):
         kind = "white_space"
+    elif normalize("NFD", sent[place:]).startswith(normalize("NFD", declared[place : place + _SAME_AGAIN])):
+        kind = "accents"
     elif _is_at_a_date(declared, sent, place):
         kind = "date"
     return Divergence(place, declared[start:place], declared[place:end], sent[place:end], kind)

@@ -26,6 +26,7 @@ _REASONS = {
     "tool_order": "the request has the same tools, but they or their keys are in another order",
     "tools": "the request's tools are not the prefix's",
     "white_space": "the white space differs",
+    "accents": "the letters look the same, but are composed differently in Unicode",
     "date": "a date or a time differs; move it after the prefix",
     "other_text": "the text differs",
     "boundary": "the text is the same, but is divided differently; end the prefix between words",
