@@ -106,7 +106,10 @@ def _check_inputs(name: str, inputs: list[tuple[Tokens, int]], capacity: Capacit
 
 
 class Backlog:
-    """Bounds the work that a backend holds, queued or running. One tenant can fill only half of it."""
+    """Bounds the work that a backend holds: queued, running, or waiting to be read.
+
+    One tenant can fill only half of it. Once it is full, only tenants below an equal share get more in.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -115,9 +118,9 @@ class Backlog:
 
     @contextmanager
     def hold(self, tenant: str, count: int) -> Iterator[None]:
-        # A tenant with nothing here may always bring one request, so the largest allowed one can run.
-        over_share = self._by_tenant[tenant] > 0 and self._by_tenant[tenant] + count > self._limit // 2
-        if over_share or self.held >= self._limit:
+        sharers = max(2, len(self._by_tenant)) if self.held >= self._limit else 2
+        # A tenant with nothing here may always bring one request, whatever its size and whatever others hold.
+        if tenant in self._by_tenant and self._by_tenant[tenant] + count > self._limit // sharers:
             raise Unavailable("The queue is full. Try again shortly.", code="queue_full")
         self._by_tenant[tenant] += count
         self.held += count

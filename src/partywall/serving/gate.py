@@ -1,5 +1,6 @@
 """The one way to a backend: refused fields, admission, the probe monitor, limits, and the usage record."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -20,6 +21,8 @@ from partywall.serving.context import RequestContext
 from partywall.tenancy.limits import Permit
 from partywall.tenancy.service import Tenancy
 from partywall.tenancy.usage import Outcome, UsageRecord
+
+_EVENTS_AT_A_TIME = 64
 
 
 @dataclass(slots=True)
@@ -54,7 +57,7 @@ class Gate:
             by_choice = {
                 index * job.n: Usage(prompt.tokens.billed) for index, prompt in enumerate(job.prompts)
             }
-            unfinished = set(range(job.choices))
+            unfinished, passed = set(range(job.choices)), 0
             try:
                 async with aclosing(events):
                     async for event in events:
@@ -66,6 +69,10 @@ class Gate:
                             unfinished.remove(event.choice)
                         meter.finished = not unfinished
                         yield event
+                        # Unread events never wait, so a backlog would hold the loop, and outlast a hang-up.
+                        passed += 1
+                        if not passed % _EVENTS_AT_A_TIME:
+                            await asyncio.sleep(0)
             finally:
                 meter.usage = total_usage(job, by_choice)
             if unfinished:

@@ -9,7 +9,7 @@ from partywall.core.truncation import fit
 from partywall.serving.catalog import ServedGenerator
 from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
-from partywall.serving.quota import LOGPROB_BYTES, TOKEN_BYTES
+from partywall.serving.quota import LOGPROB_BYTES, OUTPUT_TOKEN_BYTES, TOKEN_BYTES
 from partywall.serving.reply import TokenReply
 from partywall.text.replies.reader import ReplyReader
 from partywall.text.trial import Trial
@@ -65,10 +65,16 @@ async def generate(
     if constraint:
         _refuse_what_would_cut(context, constraint, settings)
         await _TRIAL.check(constraint, job.scope.tenant.name)
-    context.memory.add(_most_logprobs(job) * LOGPROB_BYTES)
+    context.memory.add(_most_unread(job) * OUTPUT_TOKEN_BYTES + _most_logprobs(job) * LOGPROB_BYTES)
     events = gate.generate(context, model, job, settings.narrowing)
     context.cleanup.push_async_callback(events.aclose)
     return TokenReply(model, job, await anext(events), events, new_reader)
+
+
+def _most_unread(job: Generation) -> int:
+    """No backend waits for a reader. One choice is left out, since agents ask for far more than they get."""
+    limits = [prompt.max_tokens for prompt in job.prompts]
+    return job.n * sum(limits) - max(limits, default=0)
 
 
 def _most_logprobs(job: Generation) -> int:
