@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Literal, cast
 
 import uvloop
 
+from partywall.config.disk import DiskCacheConfig
 from partywall.config.models import ModelConfig
 from partywall.config.server import ServerConfig
 from partywall.core.backend import ChatProvider, EmbeddingProvider, Generator, Pooler
@@ -36,6 +37,7 @@ from partywall.tenancy.store import Conflict, Store
 from partywall.text.pooling import PoolingSettings
 
 if TYPE_CHECKING:
+    from partywall.engine.cache.folder import DiskFolder
     from partywall.engine.loop import Engine
 
 log = logging.getLogger(__name__)
@@ -49,9 +51,16 @@ class Backends:
     Each is imported late, so that a gateway never loads Numba, and an engine no HTTP client.
     """
 
-    def __init__(self, store: Store, threads: int | None, alert: Callable[[AlertRecord], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        threads: int | None,
+        alert: Callable[[AlertRecord], None],
+        disk_cache: DiskCacheConfig | None = None,
+    ) -> None:
         self._store = store
         self._threads = threads
+        self._disk_cache = disk_cache
         self._alert = alert
 
     def generator(
@@ -69,6 +78,7 @@ class Backends:
             vocabulary=files.tokenizer.vocabulary,
             eos_ids=eos_ids,
             prefixes=prefixes,
+            folder=self._folder,
         )
 
     def pooler(self, files: ModelFiles, settings: PoolingSettings) -> Pooler:
@@ -93,12 +103,20 @@ class Backends:
     def close(self) -> None:
         if "_engine" in vars(self):
             self._engine.close()
+        if folder := vars(self).get("_folder"):
+            folder.close()
 
     @cached_property
     def _engine(self) -> "Engine":
         from partywall.engine.loop import Engine
 
         return Engine(self._threads)
+
+    @cached_property
+    def _folder(self) -> "DiskFolder | None":
+        from partywall.engine.cache.folder import DiskFolder
+
+        return DiskFolder(self._disk_cache) if self._disk_cache else None
 
     def _upstream(
         self,
@@ -184,7 +202,8 @@ def run(
         admin = stack.enter_context(bind(config.admin_host, config.admin_port, "--admin-port"))
         store = stack.enter_context(closing(Store.open(config.data_dir, config.database_url)))
         server = Server(config, store, config_file)
-        backends = stack.enter_context(closing(Backends(store, config.threads, server.tenancy.alert)))
+        backends = Backends(store, config.threads, server.tenancy.alert, config.disk_cache)
+        stack.callback(backends.close)
         try:
             models = [load_model(model, backends) for model in config.models]
         except MemoryError:

@@ -1,10 +1,12 @@
 """Drives the embedded backend in process."""
 
+import asyncio
 from collections import Counter
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+from partywall.config.disk import DiskCacheConfig
 from partywall.config.models import ModelConfig
 from partywall.core.admission import admit
 from partywall.core.jobs import Delta, Generation, Sampling, TokenPrompt
@@ -23,14 +25,17 @@ def scope_of(tenant, **narrowing):
 
 
 @asynccontextmanager
-async def embedded(source, threads=2, **settings):
-    with closing(Backends(None, threads, None)) as backends:
+async def embedded(source, threads=2, *, disk=None, disk_size="64MiB", tenants=TENANTS, **settings):
+    """`disk` is the folder of a disk tier."""
+    disk_cache = DiskCacheConfig(path=disk, size=disk_size) if disk else None
+    with closing(Backends(None, threads, None, disk_cache)) as backends:
         model = load_model(ModelConfig(source=str(source), **settings), backends)
         backend = model.backend
         await backend.start()
-        await backend.set_tenants(TENANTS)
+        await backend.set_tenants(tenants)
         await backend.set_prefixes([prefix.encode() for prefix in model.prefixes])
         yield backend
+        await backend.close()
 
 
 @dataclass
@@ -46,6 +51,7 @@ class Result:
 
 
 async def generate(backend, ids, max_tokens=4, scope="a", prompt_logprobs=False, n=1, **sampling):
+    """With `n`, the result has one choice after another."""
     job = Generation(
         scope_of(scope) if isinstance(scope, str) else scope,
         (TokenPrompt(Tokens.from_ids(ids), max_tokens),),
@@ -54,9 +60,10 @@ async def generate(backend, ids, max_tokens=4, scope="a", prompt_logprobs=False,
         logprobs=5,
         prompt_logprobs=prompt_logprobs,
     )
-    result = Result()
-    async for event in backend.generate(admit(job, backend.capacity)):
-        result.cached = event.usage.cached_tokens
+    events = [event async for event in backend.generate(admit(job, backend.capacity))]
+    events.sort(key=lambda event: event.choice)
+    result = Result(cached=events[0].usage.cached_tokens)
+    for event in events:
         if isinstance(event, Delta):
             result.logprobs += event.logprobs
             result.prompt_logprobs += event.prompt_logprobs
@@ -78,3 +85,12 @@ def count_computed(backend):
 
     scheduler.plan = counting
     return computed
+
+
+async def until(backend, condition):
+    """The backend's load, once it meets the condition."""
+    async with asyncio.timeout(30):
+        while True:
+            if condition(load := await backend.load()):
+                return load
+            await asyncio.sleep(0.001)

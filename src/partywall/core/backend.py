@@ -26,6 +26,18 @@ PROMISES = {
 
 
 @dataclass(frozen=True, slots=True)
+class DiskLoad:
+    """A disk tier's state. Sizes are in tokens, and counts run from the server's start."""
+
+    capacity: int  # 0 while another server has the folder
+    retained: Mapping[str, int]  # by tenant
+    allowances: Mapping[str, int]  # by tenant
+    restored: int
+    bad_pages: int  # that were missing, changed, cut, swapped or stale
+    failed_writes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     """A backend's state, for the operator only. Sizes are in tokens."""
 
@@ -36,6 +48,8 @@ class Load:
     in_use: int = 0
     retained: Mapping[str, int] = field(default_factory=dict)  # by tenant
     allowances: Mapping[str, int] = field(default_factory=dict)  # by tenant
+    pauses: int = 0  # since the start
+    disk: DiskLoad | None = None
 
 
 class Backend(Protocol):
@@ -125,6 +139,17 @@ class EmbeddingProvider(Provider, Protocol):
         self, admitted: Admitted[RelayedEmbedding]
     ) -> tuple[Sequence[NDArray[np.float32]], Usage]:
         """Return a finite vector for each text, in order, or raise."""
+
+
+@runtime_checkable
+class Spills(Protocol):
+    """A backend that may keep pages on disk."""
+
+    @property
+    def has_disk(self) -> bool: ...
+
+    async def erase_disk(self, tenant: str) -> int | None:
+        """Call it after `erase`. Returns the tokens destroyed, or None if the files may still be there."""
 
 
 @runtime_checkable

@@ -45,6 +45,9 @@ class Scope:
     digest: bytes = field(repr=False)
     tenant_tag: bytes = field(repr=False)  # stable and opaque: stands for the tenant outside this process
     single_use: bool
+    # Apart from the digest, which upstreams are sent as a salt.
+    page_secret: bytes = field(repr=False)  # names its pages
+    disk_secret: bytes = field(repr=False)  # seals its tenant's pages
     proof: InitVar[object]
 
     def __post_init__(self, proof: object) -> None:
@@ -62,7 +65,15 @@ def derive_scope(
     single_use = tenant.cache_tokens == 0 or (tenant.isolate_users and not any(users))
     nonce = secrets.token_hex(16) if single_use else None
     fields = ["scope", model, str(epoch), narrowing.cache_salt, narrowing.prompt_cache_key, *users, nonce]
-    return Scope(tenant, _mac(secret, fields), _mac(secret, ["tenant"]), single_use, _DERIVED)
+    return Scope(
+        tenant,
+        digest=_mac(secret, fields),
+        tenant_tag=_mac(secret, ["tenant"]),
+        single_use=single_use,
+        page_secret=_mac(secret, ["page keys", *fields]),
+        disk_secret=_mac(secret, ["disk tier"]),
+        proof=_DERIVED,
+    )
 
 
 def probe_scope(tenant: TenantPolicy = PROBE_TENANT) -> Scope:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Protocol, TypeVar
 
@@ -27,8 +28,8 @@ class Lane(Protocol):
     @property
     def busy(self) -> bool: ...
 
-    def step(self) -> None:
-        """Do one short batch."""
+    def step(self) -> bool:
+        """Do one short batch. False if it can do nothing until something is posted, as by the disk."""
 
     def tidy(self) -> None:
         """Called about once a second, busy or not."""
@@ -43,6 +44,7 @@ class Engine:
         self.team = Team(threads or usable_cores())
         self.memory = MemoryBudget()
         self._lanes: list[Lane] = []
+        self._stalled: set[Lane] = set()
         self._fair: FairShare[Lane] = FairShare()
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="partywall-engine", daemon=True)
@@ -84,33 +86,39 @@ class Engine:
     def _run(self) -> None:
         tidied = time.monotonic()
         while self._read_inbox():
-            # Models share by time, since a token of one may cost a hundred of another.
-            if busy := self._fair.order(lane for lane in self._lanes if lane.busy):
-                started = time.monotonic()
-                _survive(busy[0].step, busy[0])
-                self._fair.charge(busy[0], time.monotonic() - started)
+            # After the inbox, so that nothing expires for which a request came during the last step.
             if time.monotonic() - tidied >= _TIDY_SECONDS:
                 tidied = time.monotonic()
+                self._stalled.clear()
                 for lane in self._lanes:
                     _survive(lane.tidy, lane)
+            # Models share by time, since a token of one may cost a hundred of another.
+            if ready := self._fair.order(self._ready()):
+                started = time.monotonic()
+                if not _survive(ready[0].step, ready[0]):
+                    self._stalled.add(ready[0])
+                self._fair.charge(ready[0], time.monotonic() - started)
+
+    def _ready(self) -> list[Lane]:
+        return [lane for lane in self._lanes if lane.busy and lane not in self._stalled]
 
     def _read_inbox(self) -> bool:
-        """Run what was posted, waiting for it if there is no work. False once the engine is closed."""
-        wait = not any(lane.busy for lane in self._lanes)
-        try:
-            while action := self._inbox.get(wait, _TIDY_SECONDS):
+        """Run what was posted so far, waiting for it if there is no work. False once the engine is closed."""
+        with suppress(Empty):
+            for _ in range(self._inbox.qsize() or not self._ready()):
+                if (action := self._inbox.get(timeout=_TIDY_SECONDS)) is None:
+                    return False
                 _survive(action)
-                wait = False
-        except Empty:
-            return True
-        return False
+                self._stalled.clear()
+        return True
 
 
-def _survive(action: Callable[[], object], lane: Lane | None = None) -> None:
+def _survive(action: Callable[[], object], lane: Lane | None = None) -> object:
     """Lanes fail single requests themselves. What escapes them is our bug, and must leave nobody waiting."""
     try:
-        action()
+        return action()
     except Exception:
         log.exception("the engine failed outside any one request")
         if lane:
             _survive(lambda: lane.end(Fault("The engine failed.")))
+        return None

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from partywall.core.errors import Fault, Forbidden, Unavailable
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.scope import TenantPolicy
-from tests.support.embedded import count_computed, embedded, generate, scope_of
+from tests.support.embedded import count_computed, embedded, generate, scope_of, until
 
 SMALL = {"max_model_len": 256, "kv_cache_tokens": 2048}
 
@@ -69,6 +69,103 @@ async def test_nothing_that_a_tenant_sees_depends_on_another(tiny_checkpoint, hi
     assert await replay_b(tiny_checkpoint, history) == alone
 
 
+async def long_replies(backend, prompt, narrowing):
+    await asyncio.gather(
+        *(generate(backend, prompt[:size], 250 - size, name) for name, size in [("a", 1), ("c", 100)])
+    )
+
+
+async def newcomers(backend, prompt, narrowing):
+    """Each needs the whole working area, so whatever else is running is paused."""
+    for name in "acac":
+        await generate(backend, [*prompt, *ids(5, 250)][:250], 1, name)
+
+
+async def replay_b_in_a_tight_pool(checkpoint, disk, history):
+    """Its allowance in memory is 80 tokens, so most of what it hits comes from the disk."""
+    tenants = [TenantPolicy(name, disk_tokens=640) for name in "abc"]
+    settings = {"max_model_len": 256, "kv_cache_tokens": 560, "pinned_tokens": 48, "max_batch_tokens": 32}
+    async with embedded(checkpoint, disk=disk, tenants=tenants, **settings) as backend:
+        seen = []
+
+        async def ask(prompt, max_tokens, **options):
+            mine = generate(backend, prompt, max_tokens, "b", temperature=1, seed=7, **options)
+            result, _ = await asyncio.gather(mine, history(backend, prompt, {}))
+            load = await backend.load()
+            seen.append((result, result.cached, load.retained["b"], load.disk.retained.get("b")))
+            return result.ids
+
+        opening = SYSTEM + ids(1, 30)
+        reply = await ask(opening, 150)
+        await backend.set_prefixes([SharedPrefix(tuple(SYSTEM))])
+        await ask(opening + reply, 20)
+        choices = await ask(ids(2, 40), 80, n=8)
+        await ask(ids(2, 40) + choices[:80], 1)
+        await ask(ids(2, 40) + choices[-80:], 1)
+        await backend.set_prefixes([SharedPrefix(tuple(ids(2, 16)))])
+        await ask(ids(2, 40) + choices[80:160], 100)
+        await ask(ids(3, 100), 100, prompt_logprobs=True)
+        await ask(opening + reply, 1)
+        return seen, await backend.load()
+
+
+@pytest.mark.parametrize("history", [long_replies, newcomers])
+async def test_pauses_choices_spills_and_new_prefixes_leave_no_trace_of_another(
+    tiny_checkpoint, tmp_path, history
+):
+    alone, quiet = await replay_b_in_a_tight_pool(tiny_checkpoint, tmp_path / "alone", nothing)
+    assert [cached for _, cached, _, _ in alone] == [0, 208, 0, 112, 112, 112, 0, 0]
+    assert (quiet.pauses, quiet.disk.restored > 0) == (0, True)
+    beside_others, busy = await replay_b_in_a_tight_pool(tiny_checkpoint, tmp_path / "busy", history)
+    assert beside_others == alone
+    assert busy.pauses > 0
+
+
+async def test_a_pause_while_a_prompt_is_scored_repeats_no_logprob(tiny_checkpoint):
+    async with embedded(tiny_checkpoint, max_batch_tokens=32) as backend:
+        whole = await generate(backend, ids(0, 100), 40, prompt_logprobs=True)
+        area = backend.lane.scheduler.area
+        arrange = area.arrange
+
+        def pausing():
+            if area.step % 10 == 0:
+                area._pause(area.queues["a"].running[0])
+            arrange()
+
+        area.step, area.arrange = 8, pausing
+        assert await generate(backend, ids(0, 100), 40, prompt_logprobs=True) == whole
+        assert area.pauses > 2
+
+
+async def test_a_change_of_prefixes_evicts_nothing_and_running_requests_keep_the_old(tiny_checkpoint):
+    async with embedded(tiny_checkpoint, **SMALL, shared_prefixes=[{"tokens": SYSTEM}]) as backend:
+        expected = await generate(backend, SYSTEM, 200, scope_of("a", cache_salt="apart"))
+        await generate(backend, ids(1, 100), 1, "b")
+        running = asyncio.ensure_future(generate(backend, SYSTEM, 200))
+        await until(backend, lambda load: load.running)
+        await backend.set_prefixes([SharedPrefix(tuple(ids(1, 40)))])
+        assert (await running, running.result().cached) == (expected, 32)
+        # What b had is still there, behind the pages that are now shared.
+        assert (await generate(backend, ids(1, 100), 1, "b")).cached == 96
+
+
+async def test_a_prefix_that_outgrows_the_pinned_room_is_shared_in_part(tiny_checkpoint):
+    async with embedded(tiny_checkpoint, **SMALL, pinned_tokens=32) as backend:
+        before, prefix = await backend.load(), SharedPrefix(tuple(ids(1, 64)))
+        await backend.set_prefixes([prefix])
+        assert (backend.shared_tokens(prefix), (await backend.load()).allowances) == (32, before.allowances)
+        assert (await generate(backend, ids(1, 100), 1)).cached == 32
+
+
+async def test_dropping_a_prefix_waits_for_no_room(tiny_checkpoint):
+    kept, dropped = SharedPrefix(tuple(ids(1, 32))), SharedPrefix(tuple(ids(2, 32)))
+    async with embedded(tiny_checkpoint, **SMALL, pinned_tokens=64) as backend:
+        await backend.set_prefixes([kept, dropped])
+        computed = count_computed(backend)
+        await backend.set_prefixes([kept])
+        assert ((await backend.load()).pinned, computed) == (32, {})
+
+
 async def test_pooled_eviction_gives_up_only_the_cache_state(tiny_checkpoint):
     alone = await replay_b(tiny_checkpoint, nothing, eviction="pooled")
     flooded = await replay_b(tiny_checkpoint, flood, eviction="pooled")
@@ -114,7 +211,7 @@ async def test_a_pool_full_of_nan_and_a_marker_leaves_no_trace(tiny_checkpoint):
 async def test_prefixes_nest_and_keep_to_their_audience(tiny_checkpoint):
     everyones, only_a = ids(0, 40), ids(0, 40) + ids(1, 40)
     prefixes = [{"tokens": everyones}, {"tokens": only_a, "audience": ["a"]}]
-    async with embedded(tiny_checkpoint, shared_prefixes=prefixes) as backend:
+    async with embedded(tiny_checkpoint, shared_prefixes=prefixes, pinned_tokens=96) as backend:
         assert (await backend.load()).pinned == 80
         prompt = only_a + ids(2, 40)
         alice, bob = (scope_of(TenantPolicy("a", isolate_users=True), user=user) for user in ("alice", "bob"))
@@ -147,9 +244,7 @@ async def test_a_single_use_scope_keeps_nothing(tiny_checkpoint):
 
 
 async def test_an_index_entry_of_another_scope_is_never_read(tiny_checkpoint, monkeypatch):
-    monkeypatch.setattr(
-        "partywall.engine.cache.pool.barrier", lambda scope, shared: b"keys that forgot the scope"
-    )
+    monkeypatch.setattr("partywall.engine.cache.lease.private_key", lambda scope, public_key: public_key)
     async with embedded(tiny_checkpoint) as backend:
         await generate(backend, ids(0, 64), 1, "a")
         with pytest.raises(Fault):
@@ -180,11 +275,11 @@ async def test_erasure_ends_a_tenants_work_and_zeroes_its_pages(tiny_checkpoint)
         assert not backend.kv.memory.any()
 
 
-async def test_a_full_queue_refuses_the_tenant_that_filled_it_first(tiny_checkpoint):
+async def test_a_full_queue_refuses_only_those_that_have_their_share_of_it(tiny_checkpoint):
     async with embedded(tiny_checkpoint, max_queue=6) as backend:
-        calls = [generate(backend, ids(0, 20), scope=name) for name in "aaaabbbc"]
+        calls = [generate(backend, ids(0, 20), scope=name) for name in "aaaabbbcccd"]
         results = await asyncio.gather(*calls, return_exceptions=True)
-        assert [isinstance(result, Unavailable) for result in results] == [0, 0, 0, 1, 0, 0, 0, 1]
+        assert [isinstance(result, Unavailable) for result in results] == [0, 0, 0, 1, 0, 0, 0, 0, 0, 1, 0]
         assert len((await generate(backend, ids(0, 20))).ids) == 4
 
 

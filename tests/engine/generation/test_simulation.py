@@ -1,209 +1,214 @@
-"""A seeded simulation of the real lane, scheduler and pool, under a model that only checks what it reads."""
+"""The promises, from seeds: through pauses, spills, cancellations, failed steps, erasures and a full pool."""
 
 import logging
 import random
 from collections import Counter
-from types import SimpleNamespace
+from dataclasses import replace
 
-import numpy as np
 import pytest
 
-from partywall.core.errors import Forbidden, PartywallError
-from partywall.core.jobs import Ending, Generation, Sampling, TokenPrompt
-from partywall.core.partition import Partition
-from partywall.core.prefixes import SharedPages, SharedPrefix
-from partywall.core.scope import TenantPolicy
-from partywall.core.tokens import Tokens
-from partywall.engine.cache.pool import Claim, PagePool
-from partywall.engine.generation.choice import Choice
-from partywall.engine.generation.lane import GenerationLane
-from partywall.engine.generation.scheduler import Sequence
-from tests.support.embedded import scope_of
+from partywall.core.prefixes import SharedPrefix
+from tests.support.simulation import NOT_FINITE, POISON, TENANTS, WINDOW, Simulation
 
-PAGE, WINDOW, POOL, BUDGET = 4, 48, 400, 24
-POISON, NOT_FINITE = 8, 9  # tokens that make a step raise, and that spoil one sequence's values
-TENANTS = [
-    TenantPolicy("a"),
-    TenantPolicy("b", weight=3, cache_ttl=40),
-    TenantPolicy("c", cache_tokens=16),
-    TenantPolicy("d", cache_tokens=0),
-]
 GLOBAL = (1, 2, 3, 4) * 2
 PREFIX_SETS = [
     [SharedPrefix(GLOBAL), SharedPrefix((*GLOBAL, 5, 5, 5, 5), frozenset({"a"}))],
     [SharedPrefix((*GLOBAL[:4], 6, 6, 6, 6, 7, 7, 7, 7, 7, 7, 7, 7), frozenset({"a", "b"}))],
     [],
 ]
-VOCABULARY = SimpleNamespace(visible=lambda token: b"x", controls={}, opens_with_space=False)
 
 
-class Simulation:
-    def __init__(self, seed, eviction):
-        self.random = random.Random(seed)
-        self.now = 0
-        self.memory = {}  # page: {slot: (the writer's scope, the tokens up to that one)}
-        self.pool = PagePool(self.partition(3), PAGE, eviction, lambda page: self.memory.pop(page, None))
-        self.pool.set_tenants(TENANTS)
-        self.lane = GenerationLane(self, self.pool, BUDGET, lambda: self.now)
-        self.eviction = eviction
-        self.endings = {}  # sequence: how often it ended
-        self.audiences = {}  # the tokens up to a shared position: who has ever been allowed to read it
-        self.violations = []  # not raised, since the lane would take that for a failed step
-        self.seen = Counter()
+@pytest.fixture(autouse=True)
+def short_turns(monkeypatch, caplog):
+    """In proportion to the simulation's window."""
+    monkeypatch.setattr("partywall.engine.generation.working_area.TURN", 5)
+    caplog.set_level(logging.CRITICAL)
 
-    def partition(self, pinned):
-        return Partition.plan(pool_tokens=POOL, window=WINDOW, pinned=pinned, page_size=PAGE)
 
-    def forward(self, chunks):
-        results = [self.compute(chunk) for chunk in chunks]
-        self.expect(sum(len(chunk.ids) for chunk in chunks) <= BUDGET, "a step was over budget")
-        if any(POISON in chunk.ids for chunk in chunks) or (len(chunks) > 1 and self.random.random() < 0.05):
-            self.seen["failed step"] += 1
-            raise RuntimeError("a failed step")
-        return results
+def prompt(pick):
+    """From so few that many have pages in common."""
+    opening = pick.choice([(), *(prefix.ids for prefixes in PREFIX_SETS for prefix in prefixes)])
+    return [*opening, *(token for _ in range(pick.randint(0, 5)) for token in [pick.randint(0, 1)] * 4), 1]
 
-    def compute(self, chunk):
-        (sequence,) = (s for s in self.running() if s.lease.pages and self.is_source(s, chunk))
-        scope, end = sequence.claim.scope, chunk.start + len(chunk.ids)
-        for position in range(end):
-            page = self.memory.setdefault(chunk.pages[position // PAGE], {})
-            history = tuple(sequence.ids[: position + 1])
-            if position >= chunk.start:
-                self.expect(
-                    all(writer == scope for writer, _ in page.values()), "wrote to another scope's page"
-                )
-                page[position % PAGE] = (scope, history)
-                continue
-            writer, written = page.get(position % PAGE, ("nobody", None))
-            self.expect(written == history, "read the wrong tokens")
-            self.expect(NOT_FINITE not in history, "read what a bad step wrote")
-            may_read = writer is None and (not scope or scope.tenant.name in self.audiences.get(history, ()))
-            self.expect(writer == scope or may_read, "a read crossed a scope")
-            self.seen["shared read"] += writer != scope
-        return None if NOT_FINITE in chunk.ids else np.tile(np.float32([0, 1]), (chunk.logits, 1))
 
-    def is_source(self, sequence, chunk):
-        pages = [page.number for page in sequence.lease.pages]
-        return (
-            sequence.computed == chunk.start
-            and pages == list(chunk.pages)
-            and sequence.lease.pages[-1].key is None
-        )
+def crowd(simulation, tenants="acde"):
+    """Keeps these tenants asking for as much as they may."""
 
-    def running(self):
-        return [sequence for queue in self.lane.scheduler.queues.values() for sequence in queue.running]
+    def ask():
+        pick = simulation.random
+        if (tenant := pick.choice(tenants)) not in simulation.area.queues:
+            simulation.submit(tenant, [prompt(pick)], WINDOW, n=pick.choice([1, 1, 6]))
 
-    def expect(self, holds, otherwise):
-        if not holds:
-            self.violations.append(otherwise)
+    return ask
+
+
+class Mishaps:
+    def __init__(self, simulation):
+        self.simulation, self.pick = simulation, simulation.random
 
     def submit(self):
-        pick = self.random
-        scope = scope_of(pick.choice(TENANTS), cache_salt=pick.choice([None, None, "salt"]))
-        opening = pick.choice([(), *(prefix.ids for prefixes in PREFIX_SETS for prefix in prefixes)])
-        ids = [*opening, *(token for _ in range(pick.randint(0, 5)) for token in [pick.randint(0, 1)] * 4), 1]
+        pick, ids = self.pick, prompt(self.pick)
         if pick.random() < 0.08:
             ids[pick.randrange(len(ids))] = pick.choice([POISON, NOT_FINITE])
-        prompt = TokenPrompt(Tokens.from_ids(ids), pick.randint(0, WINDOW - len(ids)))
-        job = Generation(scope, (prompt,), Sampling(temperature=0), n=pick.randint(1, 3))
-        for index in range(job.n):
-            choice = Choice(job, index, VOCABULARY, frozenset())
-            self.add(choice.sequence, choice)
-
-    def add(self, sequence, choice):
-        def reply(event):
-            self.expect(not self.endings[sequence], "an event came after the end")
-            if isinstance(event, PartywallError):
-                is_bad = {POISON, NOT_FINITE} & set(sequence.ids)
-                self.expect(is_bad or isinstance(event, Forbidden), "a neighbour was spoiled")
-            if isinstance(event, Ending):
-                self.expect(event.usage.output_tokens == sequence.claim.max_tokens, "a reply was cut short")
-                self.seen["hit"] += event.usage.cached_tokens > 0
-            self.endings[sequence] += event is None or isinstance(event, Ending | PartywallError)
-
-        self.endings[sequence] = 0
-        self.lane.add(sequence, choice, reply)
+        tenant, salt = pick.choice(TENANTS).name, pick.choice([None, None, "salt"])
+        self.simulation.submit(tenant, [ids], pick.randint(0, 30), n=pick.randint(1, 3), cache_salt=salt)
 
     def cancel(self):
         if live := [
-            sequence for sequence, ended in self.endings.items() if not ended and sequence.claim.scope
+            each for each, ended in self.simulation.endings.items() if not ended and each.claim.scope
         ]:
-            sequence = self.random.choice(live)
-            self.seen["cancelled running" if sequence.lease else "cancelled waiting"] += 1
-            self.lane.cancel([sequence])
-            self.endings[sequence] += 1
+            self.simulation.cancel(self.pick.choice(live))
 
     def set_prefixes(self):
-        prefixes = self.random.choice(PREFIX_SETS)
-        shared = SharedPages(prefixes, PAGE)
-        self.pool.set_prefixes(shared, self.partition(len(shared)))
-        for prefix in prefixes:
-            for end in range(1, len(prefix.ids) + 1):
-                self.audiences.setdefault(prefix.ids[:end], set()).update(prefix.audience or "abcd")
-            self.add(Sequence(Claim(None, prefix.ids, 0), list(prefix.ids)), None)
+        self.simulation.set_prefixes(self.pick.choice(PREFIX_SETS))
 
     def erase(self):
-        name = self.random.choice(TENANTS).name
-        self.lane.end(Forbidden("erased"), name)
-        self.pool.erase(name)
-        writers = {writer for page in self.memory.values() for writer, _ in page.values() if writer}
-        self.expect(name not in {writer.tenant.name for writer in writers}, "an erased tenant's data is left")
+        self.simulation.erase(self.pick.choice(TENANTS).name)
 
-    def step(self):
-        self.now += 1
-        self.lane.step()
-        self.lane.tidy()
-        self.check()
+    def fill_or_clear_the_disk(self):
+        self.simulation.disk.is_full = self.pick.random() < 0.3
 
-    def check(self):
-        assert not self.violations
-        pool, leases = self.pool, [sequence.lease for sequence in self.running()]
-        users = Counter(page for lease in leases for page in lease.pages)
-        held = {page for page in users if not page.pinned}
-        pinned = [page for page in pool.index.values() if page.pinned]
-        retained = [page for page in pool.index.values() if page in pool.retention]
-        numbers = [page.number for pages in (pool.free, held, pinned, retained) for page in pages]
-        assert sorted(numbers) == list(range(POOL // PAGE))
-        assert all(page.users == users[page] for page in [*held, *pinned, *retained])
-        assert not any(page.number in self.memory for page in pool.free)
-        reserved = sum(lease.reserved for lease in leases)
-        assert pool.in_use.total() == len(held) + reserved
-        assert reserved <= len(pool.free)
-        assert all(pool.in_use[tenant.name] <= self.partition(3).tenant_working for tenant in TENANTS)
-        assert len(retained) == len(pool.retention) <= pool.partition.retained
-        counts = pool.retention.counts()
-        assert "d" not in counts
-        if self.eviction == "reserved":
-            assert all(count <= pool.retention.allowances[name] for name, count in counts.items())
-        self.seen["full pool"] += pool.in_use.total() > pool.partition.working - 3
+    def lose_a_file(self):
+        if files := self.simulation.disk.files:
+            del files[self.pick.choice(list(files))]
 
 
-@pytest.mark.parametrize("eviction", ["reserved", "pooled"])
-def test_pages_are_conserved_scopes_hold_and_every_request_ends_once(eviction, caplog):
-    caplog.set_level(logging.CRITICAL)
+@pytest.mark.parametrize(("eviction", "working"), [("reserved", 12), ("reserved", 24), ("pooled", 24)])
+def test_pages_are_conserved_scopes_hold_nobody_starves_and_every_request_ends_once(eviction, working):
     seen = Counter()
-    for seed in range(12):
-        simulation = Simulation(seed, eviction)
-        actions = [
-            simulation.submit,
-            simulation.cancel,
-            simulation.set_prefixes,
-            simulation.erase,
-            simulation.step,
-        ]
-        simulation.set_prefixes()
-        for action in simulation.random.choices(actions, [20, 6, 1, 0.5, 70], k=500):
+    for seed in range(8):
+        simulation = Simulation(seed, eviction, working=working, retained=16, failing_steps=0.05)
+        mishaps = Mishaps(simulation)
+        actions = {
+            simulation.step: 100,
+            mishaps.submit: 6,
+            mishaps.cancel: 3,
+            mishaps.set_prefixes: 0.5,
+            mishaps.erase: 0.2,
+            mishaps.fill_or_clear_the_disk: 0.5,
+            mishaps.lose_a_file: 2,
+        }
+        mishaps.set_prefixes()
+        for action in simulation.random.choices(list(actions), actions.values(), k=1000):
             action()
             simulation.check()
-        for _ in range(3000):
-            if simulation.lane.busy:
-                simulation.step()
+        simulation.run(list(simulation.endings))
         assert set(simulation.endings.values()) == {1}
-        assert not simulation.pool.in_use
         simulation.now += 1000
         simulation.lane.tidy()
-        assert len(simulation.pool.free) + simulation.pool.pinned == POOL // PAGE
-        seen += simulation.seen
+        simulation.disk.work(simulation.random, 1000)
+        pages = simulation.pool.pages
+        assert not pages.in_use
+        assert not simulation.disk.files
+        assert len(pages.free) + len(pages.pinned) == simulation.pool.partition.total
+        seen += simulation.seen + Counter(pause=simulation.area.pauses, restore=simulation.tier.restored)
     # The run proves little unless it met each of these often.
     events = ["failed step", "shared read", "hit", "cancelled running", "cancelled waiting", "full pool"]
-    assert all(seen[event] > 30 for event in events), seen
+    assert all(seen[event] > 15 for event in [*events, "pause", "restore", "a newcomer waited"]), seen
+
+
+@pytest.mark.parametrize("working", [12, 24])
+def test_a_paused_sequence_finishes_though_others_never_stop_coming(working):
+    for seed in range(4):
+        simulation = Simulation(seed, working=working)
+        (long,) = simulation.run(simulation.submit("b", [[1]], WINDOW), crowd(simulation))
+        assert (len(long.ids), simulation.area.pauses > 0) == (WINDOW, True)
+
+
+def replay_b(seed, *, crowded):
+    """What b sees of one request after another, and all that is then kept for it."""
+    script, simulation = random.Random(seed), Simulation(seed, retained=24, on_disk=50)
+    others = crowd(simulation) if crowded else lambda: None
+    never_expires = [replace(tenant, cache_ttl=10**6) if tenant.name == "b" else tenant for tenant in TENANTS]
+    simulation.pool.set_tenants(never_expires, 0)
+    seen, said = [], [[1]]
+    for _ in range(25):
+        if script.random() < 0.2:
+            simulation.set_prefixes(script.choice(PREFIX_SETS))
+        prompts = [
+            script.choice([prompt(script), script.choice(said[-6:])]) for _ in range(script.randint(1, 2))
+        ]
+        sequences = simulation.submit("b", prompts, script.randint(1, 20), n=script.choice([1, 1, 3, 8]))
+        simulation.run(sequences, others)
+        said += [sequence.ids[:40] for sequence in sequences]
+        seen.append((sequences[0].cached_tokens, [each.ids for each in sequences], simulation.kept("b")))
+    return seen, simulation
+
+
+def test_a_tenants_hits_and_retained_pages_are_the_same_whatever_others_do():
+    pauses = restored = 0
+    for seed in range(4):
+        alone, quiet = replay_b(seed, crowded=False)
+        crowded, busy = replay_b(seed, crowded=True)
+        assert crowded == alone
+        assert not quiet.area.pauses
+        pauses, restored = pauses + busy.area.pauses, restored + quiet.tier.restored
+    assert min(pauses, restored) > 50
+
+
+def test_a_pause_changes_nothing_that_is_retained():
+    simulation = Simulation(0, working=12, retained=16, on_disk=0)
+    simulation.run(simulation.submit("b", [[2] * 21], 1))
+    (long,) = simulation.submit("b", [[2] * 9], WINDOW)
+    while len(long.ids) < 30:
+        simulation.step()
+    before = simulation.kept("b")
+    simulation.submit("a", [[3] * 40], 4)
+    simulation.step()
+    assert (long.lease, simulation.kept("b")) == (None, before)
+    simulation.run([long])
+    assert long.cached_tokens == 8
+
+
+@pytest.mark.parametrize("tenant", ["c", "e"], ids=["memory", "disk"])
+@pytest.mark.parametrize(("idle", "cached"), [(9, 16), (10, 0)])
+def test_a_repeat_hits_if_it_arrives_within_the_ttl_however_long_it_waits(tenant, idle, cached):
+    simulation = Simulation(0, working=12)
+    simulation.pool.set_tenants([replace(each, cache_ttl=10) for each in TENANTS], 0)
+    simulation.run(simulation.submit(tenant, [[2] * 17], 0))
+    simulation.now += idle
+    simulation.submit("a", [[3] * 40], 8)
+    (repeat,) = simulation.submit(tenant, [[2] * 17], 0)
+    simulation.step()
+    assert not repeat.lease
+    simulation.now += 1000
+    assert simulation.run([repeat])[0].cached_tokens == cached
+
+
+def test_the_ttl_starts_when_the_last_choice_of_a_request_ends():
+    simulation = Simulation(0, working=12)
+    first, second = simulation.submit("c", [[2] * 9, [3] * 44], 0)
+    simulation.run([first])
+    simulation.now += 1000
+    simulation.run([second])
+    assert simulation.run(simulation.submit("c", [[2] * 9], 0))[0].cached_tokens == 8
+
+
+@pytest.mark.parametrize("tenant", ["b", "e"], ids=["memory", "disk"])
+def test_a_ttl_that_is_lowered_holds_for_a_request_that_was_running(tenant):
+    simulation = Simulation(0)
+    running = simulation.submit(tenant, [[2] * 17], 8)
+    simulation.step()
+    simulation.pool.set_tenants([replace(each, cache_ttl=3) for each in TENANTS], simulation.now)
+    simulation.run(running)
+    assert any(simulation.kept(tenant))
+    simulation.now += 3
+    assert simulation.run(simulation.submit(tenant, [[2] * 17], 0))[0].cached_tokens == 0
+
+
+def test_a_page_that_waits_to_be_written_hits_and_counts_against_its_own_tenant():
+    simulation = Simulation(0)
+    for cached in (0, 16):
+        (sequence,) = simulation.submit("e", [[2] * 17], 0)
+        simulation.step(disk_jobs=0)
+        assert (sequence.cached_tokens, simulation.pool.pages.in_use) == (cached, {"e": 4})
+    assert not simulation.disk.files
+
+
+def test_a_page_that_was_evicted_from_the_disk_misses_though_its_write_is_slow():
+    simulation = Simulation(0, working=36)
+    for ids, cached in (([2] * 9, 0), ([3] * 41, 0), ([2] * 9, 0)):
+        (sequence,) = simulation.submit("e", [ids], 0)
+        while not simulation.endings[sequence]:
+            simulation.step(disk_jobs=0)
+        assert sequence.cached_tokens == cached

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,18 +14,24 @@ from partywall.core.admission import Admitted, Backlog, Capacity
 from partywall.core.backend import PROMISES, Load
 from partywall.core.errors import Forbidden, PartywallError, SetupError
 from partywall.core.jobs import Ending, Event, Generation
-from partywall.core.partition import Partition
-from partywall.core.prefixes import SharedPages, SharedPrefix
+from partywall.core.prefixes import PUBLIC_ROOT, SharedPages, SharedPrefix, page_keys
 from partywall.core.scope import TenantPolicy
-from partywall.engine.cache.pool import OPERATOR, Claim, PagePool
-from partywall.engine.generation import scheduler
+from partywall.engine.cache.files import PageFiles
+from partywall.engine.cache.folder import DiskFolder
+from partywall.engine.cache.lease import OPERATOR, Claim, Visit
+from partywall.engine.cache.pool import PagePool
+from partywall.engine.cache.sealing import PageSealer
+from partywall.engine.generation import working_area
 from partywall.engine.generation.choice import Choice
 from partywall.engine.generation.guidance import Guidance
 from partywall.engine.generation.lane import Emit, GenerationLane
+from partywall.engine.generation.sizing import plan_pool, window_that_fits
+from partywall.engine.generation.spilling import Spilling
 from partywall.engine.kernels.paged import PAGE_TOKENS, KVLayout, KVPages
 from partywall.engine.loop import Engine
 from partywall.engine.models.decoder import Decoder
 from partywall.engine.models.decoder_config import DecoderConfig
+from partywall.engine.models.fingerprint import fingerprint
 from partywall.engine.models.weights import Weights
 from partywall.text.vocabulary import Vocabulary
 
@@ -33,91 +39,93 @@ log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_TOKENS = 128
 DEFAULT_QUEUE = 2048  # sequences
-DEFAULT_POOL_TOKENS = 2**18
-
-_WINDOWS_IN_A_POOL = 4  # two at work, and two retained
-_SHORTEST_DEFAULT_WINDOW = 2048
 
 
 class EmbeddedGenerator:
     """A decoder, its page pool and its lane on the engine."""
 
     def __init__(
-        self, engine: Engine, checkpoint: Checkpoint, config: ModelConfig,
-        *, capacity: Capacity, vocabulary: Vocabulary, eos_ids: frozenset[int],
+        self,
+        engine: Engine,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        *,
+        capacity: Capacity,
+        vocabulary: Vocabulary,
+        eos_ids: frozenset[int],
         prefixes: Sequence[SharedPrefix],
-    ) -> None:  # fmt: skip
+        folder: DiskFolder | None,
+    ) -> None:
         """Checks all that can be checked, and only then loads the weights. `prefixes` size the pool."""
-        self.capacity = capacity
         self._engine, self._config, self._vocabulary = engine, config, vocabulary
         self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < capacity.vocab_size)
         self._backlog = Backlog(config.max_queue or DEFAULT_QUEUE)
         self._guidance = Guidance(vocabulary, capacity.vocab_size, self._eos_ids)
 
-        shape, weights = DecoderConfig.read(checkpoint), Weights(checkpoint)
+        shape, weights = DecoderConfig.read(checkpoint), Weights(checkpoint, hashed=folder is not None)
         layout = KVLayout(
             len(shape.sliding_windows), shape.heads, shape.kv_heads, shape.head_dim, config.kv_cache_dtype
         )
+        int8 = config.quantize == "int8"
         engine.memory.claim(
-            weights.size(int8=config.quantize == "int8"),
+            weights.size(int8=int8),
             checkpoint.source,
             "free some, choose a smaller model, or set `quantize: int8`",
         )
-        pinned = len(SharedPages(prefixes, PAGE_TOKENS))
-        if not config.kv_cache_tokens and not config.max_model_len:
-            self._shorten_window_to_memory(layout)
-        if any(len(prefix.ids) >= self.capacity.max_model_len for prefix in prefixes):
-            raise SetupError(f"{config.name}: a shared prefix fills the window: set max_model_len")
-        self._pool_tokens = config.kv_cache_tokens or self._default_pool(layout, pinned)
-        partition = self._partition(pinned)
-        if partition.retained < partition.context:
-            log.warning(
-                "%s keeps only %d tokens for reuse, less than one window: "
-                "raise kv_cache_tokens or lower max_model_len",
-                *(config.name, partition.retained * PAGE_TOKENS),
-            )
-        engine.memory.claim(
-            self._pool_tokens * layout.token_bytes,
-            f"a KV pool of {self._pool_tokens} tokens",
-            "free some, or lower kv_cache_tokens and max_model_len",
-        )
+        window = window_that_fits(config, capacity.max_model_len, layout, engine.memory)
+        self.capacity = replace(capacity, max_model_len=window)
+        self._check_lengths(prefixes)
+        pinned = max(len(SharedPages(prefixes, PAGE_TOKENS)), (config.pinned_tokens or 0) // PAGE_TOKENS)
+        partition = plan_pool(config, layout, engine.memory, window=window, pinned=pinned)
 
         budget = config.max_batch_tokens or DEFAULT_BATCH_TOKENS
         self.kv = KVPages(layout, partition.total)
         self.decoder = Decoder(
-            shape, weights, self.kv, engine.team,
-            max_rows=budget, max_len=self.capacity.max_model_len, int8=config.quantize == "int8",
-        )  # fmt: skip
-        pool = PagePool(partition, PAGE_TOKENS, config.eviction, self.kv.zero)
-        self.lane = GenerationLane(self.decoder, pool, budget, time.monotonic)
+            shape, weights, self.kv, engine.team, max_rows=budget, max_len=window, int8=int8
+        )
+        self.spilling: Spilling | None = None
+        if folder:
+            sealer = PageSealer(fingerprint(weights.digest, shape, layout, config.quantize))
+            self.spilling = Spilling(engine, PageFiles(folder, config.name, self.kv, sealer, engine.post))
+        disk = self.spilling.tier if self.spilling else None
+        self.pool = PagePool(partition, PAGE_TOKENS, config.eviction, self.kv.zero, disk)
+        self.lane = GenerationLane(self.decoder, self.pool, budget, time.monotonic)
 
     @property
     def promises(self) -> frozenset[str]:
-        return frozenset(PROMISES) - ({"P2"} if self._config.eviction == "pooled" else set())
+        keeps_pages = self._config.eviction == "reserved" and not (self.spilling and self.spilling.is_failing)
+        return frozenset(PROMISES) - (set() if keeps_pages else {"P2"})
 
     @property
     def ready(self) -> bool:
         return self._engine.alive
 
     async def start(self) -> None:
+        if self.spilling:
+            self.spilling.start()
         self._engine.add(self.lane)
 
     async def close(self) -> None:
         self._engine.remove(self.lane)
+        if self.spilling:
+            await self._engine.call(lambda: self.pool.spill_all(time.monotonic()))
+            await self.spilling.close()
 
     async def generate(self, admitted: Admitted[Generation]) -> AsyncGenerator[Event, None]:
-        job = admitted.job
+        job, visit, arrived = admitted.job, Visit(), time.monotonic()
         with self._backlog.hold(job.scope.tenant.name, job.choices):
             guides = await self._guidance.guides(job.constraint, job.choices) if job.constraint else None
+            if self.spilling:
+                await self.spilling.scanned(job.scope.tenant.name)
             choices = [
-                Choice(job, index, self._vocabulary, self._eos_ids, guides[index] if guides else None)
+                Choice(job, index, visit, self._vocabulary, self._eos_ids, guides[index] if guides else None)
                 for index in range(job.choices)
             ]
             replies, reply = _channel()
 
             def add() -> None:
                 for choice in choices:
-                    self.lane.add(choice.sequence, choice, reply)
+                    self.lane.add(choice.sequence, choice, reply, arrived)
 
             self._engine.post(add)
             unfinished = len(choices)
@@ -133,82 +141,87 @@ class EmbeddedGenerator:
                     self._engine.post(partial(self.lane.cancel, [choice.sequence for choice in choices]))
 
     async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
-        await self._engine.call(partial(self.lane.pool.set_tenants, tenants))
+        await self._engine.call(lambda: self.pool.set_tenants(tenants, time.monotonic()))
 
     async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
-        shared = SharedPages(prefixes, PAGE_TOKENS)
-        partition = self._partition(len(shared))
-        prompts = [prefix.ids[: self.shared_tokens(prefix)] for prefix in prefixes]
-        sequences = [scheduler.Sequence(Claim(None, ids, 0), list(ids)) for ids in prompts if ids]
-        replies, reply = _channel()
+        self._check_lengths(prefixes)
+        fitted = list(self._within_room(prefixes))
+        channels = [_channel() for _ in fitted]
 
         def begin() -> None:
-            self.lane.pool.set_prefixes(shared, partition)
-            for sequence in sequences:
-                self.lane.add(sequence, None, reply)
+            self.pool.set_prefixes(SharedPages(fitted, PAGE_TOKENS))
+            for prefix, (_, reply) in zip(fitted, channels, strict=True):
+                # One that is warm must not wait for room, or an erasure would wait with it.
+                if all(
+                    key in self.pool.pages.index for key in page_keys(PUBLIC_ROOT, prefix.ids, PAGE_TOKENS)
+                ):
+                    reply(None)
+                else:
+                    sequence = working_area.Sequence(Claim(None, prefix.ids, 0))
+                    self.lane.add(sequence, None, reply, time.monotonic())
 
         await self._engine.call(begin)
-        if any([await replies.get() for _ in sequences]):
-            await self.set_prefixes([])  # or requests would wait for pages that never come
+        warm = [
+            prefix for prefix, (replies, _) in zip(fitted, channels, strict=True) if not await replies.get()
+        ]
+        if len(warm) < len(fitted):
+            await self.set_prefixes(warm)  # or requests would wait for pages that never come
             raise SetupError(f"a shared prefix of {self._config.name} could not be computed: see the log")
 
     def shared_tokens(self, prefix: SharedPrefix) -> int:
-        return len(prefix.ids) // PAGE_TOKENS * PAGE_TOKENS
+        return len(self.pool.shared.match(prefix.ids, prefix.audience or ())) * PAGE_TOKENS
 
     async def erase(self, tenant: str) -> int:
         def erase() -> int:
-            pool = self.lane.pool
-            free = len(pool.free)
+            pages = self.pool.pages
+            free = len(pages.free)
+            self.pool.forget(tenant)
             self.lane.end(Forbidden("This tenant has been erased."), tenant)
-            pool.erase(tenant)
-            return (len(pool.free) - free) * PAGE_TOKENS
+            return (len(pages.free) - free) * PAGE_TOKENS
 
         return await self._engine.call(erase)
+
+    @property
+    def has_disk(self) -> bool:
+        return self.spilling is not None
+
+    async def erase_disk(self, tenant: str) -> int | None:
+        return await self.spilling.destroy(tenant) if self.spilling else 0
 
     async def load(self) -> Load:
         return await self._engine.call(self._load)
 
     def _load(self) -> Load:
-        pool = self.lane.pool
-        queues = [queue for name, queue in self.lane.scheduler.queues.items() if name != OPERATOR.name]
+        pool, area = self.pool, self.lane.scheduler.area
+        queues = [queue for name, queue in area.queues.items() if name != OPERATOR.name]
         return Load(
             running=sum(len(queue.running) for queue in queues),
             waiting=sum(len(queue.waiting) for queue in queues),
+            pauses=area.pauses,
             pool=pool.partition.total * PAGE_TOKENS,
-            pinned=pool.pinned * PAGE_TOKENS,
-            in_use=pool.in_use.total() * PAGE_TOKENS,
+            pinned=len(pool.pages.pinned) * PAGE_TOKENS,
+            in_use=pool.pages.total_in_use * PAGE_TOKENS,
             retained={name: pages * PAGE_TOKENS for name, pages in pool.retention.counts().items()},
             allowances={name: pages * PAGE_TOKENS for name, pages in pool.retention.allowances.items()},
+            disk=self.spilling.load() if self.spilling else None,
         )
 
-    def _shorten_window_to_memory(self, layout: KVLayout) -> None:
-        """Many checkpoints state a window of which a default pool would hold one, and so cache nothing."""
-        stated = self.capacity.max_model_len
-        fits = self._engine.memory.left // 2 // layout.token_bytes // _WINDOWS_IN_A_POOL
-        if stated > max(fits, _SHORTEST_DEFAULT_WINDOW):
-            window = max(2 ** fits.bit_length() // 2, _SHORTEST_DEFAULT_WINDOW)
-            self.capacity = replace(self.capacity, max_model_len=window)
-            log.warning(
-                "%s serves a window of %d tokens, not its full %d, to fit the memory: "
-                "set max_model_len to choose",
-                *(self._config.name, window, stated),
-            )
+    def _check_lengths(self, prefixes: Sequence[SharedPrefix]) -> None:
+        if any(len(prefix.ids) >= self.capacity.max_model_len for prefix in prefixes):
+            raise SetupError(f"{self._config.name}: a shared prefix fills the window: set max_model_len")
 
-    def _default_pool(self, layout: KVLayout, pinned: int) -> int:
-        """Up to half of the free memory, and never less than one context."""
-        window = self.capacity.max_model_len
-        affordable = self._engine.memory.left // 2 // layout.token_bytes
-        wanted = max(DEFAULT_POOL_TOKENS, 2 * _WINDOWS_IN_A_POOL * window)
-        return max(min(affordable, wanted), window + (pinned + 1) * PAGE_TOKENS)
-
-    def _partition(self, pinned: int) -> Partition:
-        return Partition.plan(
-            pool_tokens=self._pool_tokens,
-            window=self.capacity.max_model_len,
-            pinned=pinned,
-            page_size=PAGE_TOKENS,
-            working_share=self._config.working_share,
-        )
+    def _within_room(self, prefixes: Sequence[SharedPrefix]) -> Iterator[SharedPrefix]:
+        """The whole pages of each that fit. A template's date can make one outgrow the room that it had."""
+        pinned: set[bytes] = set()
+        for prefix in prefixes:
+            length = 0
+            for key in page_keys(PUBLIC_ROOT, prefix.ids, PAGE_TOKENS):
+                if key not in pinned and len(pinned) == self.pool.partition.pinned:
+                    log.warning("%s shares only part of a prefix: raise pinned_tokens", self._config.name)
+                    break
+                pinned.add(key)
+                length += PAGE_TOKENS
+            yield replace(prefix, ids=prefix.ids[:length])
 
 
 def _channel() -> tuple[asyncio.Queue[Any], Emit]:

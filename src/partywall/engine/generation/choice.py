@@ -1,10 +1,10 @@
 """One choice of a request: turns each step's logits into its next events."""
 
 from partywall.core.jobs import Delta, Ending, Event, Generation, Logprob, Usage
-from partywall.engine.cache.pool import Claim
+from partywall.engine.cache.lease import Claim, Visit
 from partywall.engine.generation.guidance import Guide
 from partywall.engine.generation.sampling import Logits, Sampler, logprob
-from partywall.engine.generation.scheduler import Sequence
+from partywall.engine.generation.working_area import Sequence
 from partywall.text.output import OutputText
 from partywall.text.vocabulary import Vocabulary
 
@@ -14,13 +14,21 @@ class Choice:
         self,
         job: Generation,
         index: int,
+        visit: Visit,
         vocabulary: Vocabulary,
         eos_ids: frozenset[int],
         guide: Guide | None = None,
     ) -> None:
         prompt = job.prompts[index // job.n]
-        claim = Claim(job.scope, prompt.tokens.ids, prompt.max_tokens, reuse=not job.prompt_logprobs)
-        self.sequence = Sequence(claim, list(claim.prompt))
+        claim = Claim(
+            job.scope,
+            prompt.tokens.ids,
+            prompt.max_tokens,
+            reuse=not job.prompt_logprobs,
+            visit=visit,
+            choice=index,
+        )
+        self.sequence = Sequence(claim)
         self._job = job
         self._index = index
         self._guide = guide
@@ -29,9 +37,16 @@ class Choice:
         self._text = OutputText(vocabulary, job.sampling.stop, new_text=job.chat)
         self._prompt_logprobs: list[Logprob] = []
 
+    @property
+    def is_guided(self) -> bool:
+        return self._guide is not None
+
     def logits_wanted(self, count: int) -> int:
-        """For how many of the next `count` tokens."""
-        return count if self._job.prompt_logprobs else int(count == self.sequence.pending)
+        """For how many of the next `count` tokens. None that was scored before a pause is scored again."""
+        sequence = self.sequence
+        if self._job.prompt_logprobs and len(sequence.ids) == len(sequence.claim.prompt):
+            return max(0, min(count, sequence.computed + count - len(self._prompt_logprobs)))
+        return int(count == sequence.pending)
 
     def advance(self, logits: Logits) -> list[Event]:
         """Take the logits that `logits_wanted` asked for, once their step is recorded."""
@@ -73,6 +88,4 @@ class Choice:
     def _usage(self) -> Usage:
         sequence = self.sequence
         prompt = len(sequence.claim.prompt)
-        return Usage(
-            prompt, sequence.lease.cached_tokens if sequence.lease else 0, len(sequence.ids) - prompt
-        )
+        return Usage(prompt, sequence.cached_tokens or 0, len(sequence.ids) - prompt)

@@ -10,7 +10,8 @@ from partywall.core.jobs import Ending, Event
 from partywall.engine.cache.pool import PagePool
 from partywall.engine.generation.choice import Choice
 from partywall.engine.generation.sampling import Logits
-from partywall.engine.generation.scheduler import Scheduler, Sequence, Work
+from partywall.engine.generation.scheduler import Scheduler, Work
+from partywall.engine.generation.working_area import Sequence
 from partywall.engine.models.decoder import Chunk
 
 log = logging.getLogger(__name__)
@@ -43,9 +44,9 @@ class GenerationLane:
     def busy(self) -> bool:
         return bool(self._entries)
 
-    def add(self, sequence: Sequence, choice: Choice | None, reply: Emit) -> None:
+    def add(self, sequence: Sequence, choice: Choice | None, reply: Emit, arrived: float) -> None:
+        self.scheduler.area.add(sequence, arrived)
         self._entries[sequence] = _Entry(choice, reply)
-        self.scheduler.add(sequence)
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
@@ -61,12 +62,14 @@ class GenerationLane:
     def tidy(self) -> None:
         self.pool.expire(self._clock())
 
-    def step(self) -> None:
-        self._run(self.scheduler.plan(self._clock()))
+    def step(self) -> bool:
+        plan = self.scheduler.plan(self._clock())
+        if plan:
+            self._run(plan)
+        return bool(plan)
 
     def _run(self, plan: list[Work]) -> None:
-        if not plan:
-            return
+        started = self._clock()
         try:
             results = self._model.forward([self._chunk(work) for work in plan])
         except Exception as error:
@@ -76,9 +79,10 @@ class GenerationLane:
                 for work in plan:
                     self._run([work])
             return
+        step_seconds = self._clock() - started
         for work, logits in zip(plan, results, strict=True):
             try:
-                self._record(work, logits)
+                self._record(work, logits, step_seconds)
             except Exception as error:
                 self._fail(work.sequence, error)
 
@@ -87,7 +91,7 @@ class GenerationLane:
         ids = sequence.ids[sequence.computed : sequence.computed + work.count]
         return Chunk(ids, sequence.computed, work.pages, choice.logits_wanted(work.count) if choice else 0)
 
-    def _record(self, work: Work, logits: Logits | None) -> None:
+    def _record(self, work: Work, logits: Logits | None, step_seconds: float) -> None:
         if logits is None:
             raise Fault("The model produced values that are not finite.", code="non_finite")
         self.scheduler.record(work)
@@ -96,9 +100,13 @@ class GenerationLane:
             if not work.sequence.pending:
                 self._remove(work.sequence).reply(None)
             return
-        for event in entry.choice.advance(logits):
+        started = self._clock()
+        events = entry.choice.advance(logits)
+        if entry.choice.is_guided and step_seconds:  # a schema decides what its masks cost
+            self.scheduler.charge(work.sequence, (self._clock() - started) / step_seconds)
+        for event in events:
             if isinstance(event, Ending):
-                self.scheduler.start_sibling(work.sequence, self._clock())
+                self.scheduler.area.start_sibling(work.sequence)
                 self._remove(work.sequence)
             entry.reply(event)
 
@@ -109,5 +117,5 @@ class GenerationLane:
 
     def _remove(self, sequence: Sequence) -> _Entry:
         entry = self._entries.pop(sequence)
-        self.scheduler.remove(sequence, self._clock())
+        self.scheduler.area.remove(sequence, self._clock())
         return entry

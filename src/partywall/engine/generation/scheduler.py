@@ -1,27 +1,21 @@
 """Chooses the tokens of each step. There are no prefill and decode phases, only one budget."""
 
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import ceil
 
 from partywall.core.fairness import FairShare
-from partywall.engine.cache.pool import Claim, Lease, PagePool, Wait
+from partywall.engine.cache.pool import PagePool
+from partywall.engine.generation.working_area import Sequence, TenantQueue, WorkingArea
 
 QUANTUM = 8
 """Tokens that any tenant may add to a step. So few cost little more than reading the weights does."""
 
+HEAD_START = 4
+"""A tenant that was idle has waited out a step, so it weighs this much more for one budget of tokens."""
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    claim: Claim
-    ids: list[int] = field(repr=False)  # the prompt, then the output so far
-    computed: int = 0
-    lease: Lease | None = None
-
-    @property
-    def pending(self) -> int:
-        return len(self.ids) - self.computed
+COMPANY_SECONDS = 10
+"""For this long after two tenants had work at once, steps are halved: whoever comes next waits less."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,55 +26,42 @@ class Work:
 
 
 @dataclass(slots=True)
-class _Queue:
-    weight: float
-    waiting: deque[Sequence] = field(default_factory=deque)
-    running: list[Sequence] = field(default_factory=list)
+class _Account:
+    """A tenant's use of the steps, for as long as it has work."""
 
-    @property
-    def demand(self) -> int:
-        return sum(sequence.pending for sequence in self.running)
+    last_step: int
+    tokens: int = 0
+    debt: float = 0  # steps
 
 
 class Scheduler:
-    """Starts the sequences that the pool has room for, and divides each step's tokens between tenants."""
+    """Divides each step's tokens between the tenants whose sequences are in the working area."""
 
     def __init__(self, pool: PagePool, budget: int, on_fault: Callable[[Sequence, Exception], None]) -> None:
-        """`on_fault` hears of a sequence that the pool refuses to serve, and must `remove` it."""
-        self.queues: dict[str, _Queue] = {}  # of the tenants that have work
+        self.area = WorkingArea(pool, budget, on_fault)
         self._pool = pool
         self._budget = budget
-        self._on_fault = on_fault
-        self._fair: FairShare[str] = FairShare()
-
-    def add(self, sequence: Sequence) -> None:
-        tenant = sequence.claim.tenant
-        queue = self.queues.setdefault(tenant.name, _Queue(tenant.weight))
-        queue.weight = tenant.weight
-        queue.waiting.append(sequence)
+        self._fair: FairShare[TenantQueue] = FairShare()
+        self._accounts: dict[TenantQueue, _Account] = {}
+        self._alone_from = 0.0
 
     def plan(self, now: float) -> list[Work]:
-        order = {name: self.queues[name] for name in self._fair.order(self.queues)}
-        for queue in order.values():
-            if self._start(queue, now) is Wait.FOR_ROOM:
-                break  # or small requests would overtake a large one for ever
-        active = {name: queue for name, queue in order.items() if queue.running}
-        if not active:
-            return []
-
-        # A step takes as long as its tokens, and everyone in it waits. So nobody gets much more than
-        # the tenant that asks least: one tenant's long prompts can't slow another's stream.
-        lightest = min(queue.weight for queue in active.values())
-        even_share = self._budget / sum(queue.weight for queue in active.values())
-        least_asked = min(queue.demand / queue.weight for queue in active.values())
-        level = max(QUANTUM / lightest, min(even_share, least_asked))
+        self.area.arrange()
+        queues, step = self.area.queues.values(), self.area.step
+        self._accounts = {queue: self._accounts.get(queue) or _Account(step) for queue in queues}
+        if len(queues) > 1:
+            self._alone_from = now + COMPANY_SECONDS
+        room = self._budget if now >= self._alone_from else ceil(self._budget / 2)
+        active = self._without_debtors({queue: self.area.runnable(queue) for queue in queues})
+        shares = self._shares(active, room) if active else {}
 
         plan: list[Work] = []
-        room = self._budget
-        for name, queue in active.items():
-            granted = self._grant(queue, min(room, ceil(level * queue.weight)), plan)
-            self._fair.charge(name, granted, queue.weight)
-            room -= granted
+        for queue in self._order(active):
+            if granted := self._grant(active[queue], min(room, shares[queue]), plan):
+                self._fair.charge(queue, granted, queue.weight)
+                self._accounts[queue].tokens += granted
+                self._accounts[queue].last_step = step
+                room -= granted
         return plan
 
     def record(self, work: Work) -> None:
@@ -89,59 +70,59 @@ class Scheduler:
         if sequence.lease is None:
             raise RuntimeError("work was recorded for a sequence that never started")
         sequence.computed += work.count
-        self._pool.publish(sequence.lease, sequence.ids, sequence.computed)
+        self._pool.publish(sequence.lease, sequence.computed)
 
-    def remove(self, sequence: Sequence, now: float) -> None:
-        name = sequence.claim.tenant.name
-        queue = self.queues[name]
-        if sequence.lease:
-            queue.running.remove(sequence)
-            self._pool.release(sequence.lease, now)
-        else:
-            queue.waiting.remove(sequence)
-        if not queue.waiting and not queue.running:
-            del self.queues[name]
+    def charge(self, sequence: Sequence, steps: float) -> None:
+        """The sequence held everyone up for this long, outside the model. Its tenant sits out as much."""
+        self._accounts[self.area.queues[sequence.claim.tenant.name]].debt += steps
 
-    def start_sibling(self, sequence: Sequence, now: float) -> None:
-        """Before a sequence is removed, start the next of its request, while the pages they share are held.
+    def _shares(self, active: dict[TenantQueue, list[Sequence]], room: int) -> dict[TenantQueue, int]:
+        # A step takes as long as its tokens, and everyone in it waits. So nobody gets much more than
+        # the tenant that asks least: one tenant's long prompts can't slow another's stream.
+        weights = {
+            queue: queue.weight * (HEAD_START if self._accounts[queue].tokens < self._budget else 1)
+            for queue in active
+        }
+        least_asked = min(sum(each.pending for each in active[queue]) / weights[queue] for queue in active)
+        level = min(room / sum(weights.values()), least_asked)
+        lightest = min(queue.weight for queue in active)
+        return {
+            queue: ceil(max(QUANTUM * queue.weight / lightest, level * weights[queue])) for queue in active
+        }
 
-        Otherwise those might not be retained, and would be computed again for each of `n` choices.
-        """
-        queue = self.queues[sequence.claim.tenant.name]
-        if queue.waiting and queue.waiting[0].claim.scope is sequence.claim.scope:
-            self._start_next(queue, now)
+    def _order(self, active: dict[TenantQueue, list[Sequence]]) -> list[TenantQueue]:
+        """Least served first. Newcomers always are that, so whoever missed a whole round goes ahead."""
+        round_began = self.area.step - len(active)
+        return sorted(
+            self._fair.order(active), key=lambda queue: min(self._accounts[queue].last_step, round_began)
+        )
 
-    def _start(self, queue: _Queue, now: float) -> Wait | None:
-        # A sequence that would only sit there would hold pages, and miss those computed meanwhile.
-        while queue.waiting and queue.demand < self._budget:
-            if wait := self._start_next(queue, now):
-                return wait
-        return None
+    def _without_debtors(self, ready: dict[TenantQueue, list[Sequence]]) -> dict[TenantQueue, list[Sequence]]:
+        """Debts are relative: where all that can run have one, the least is forgiven."""
+        accounts = {queue: self._accounts[queue] for queue, sequences in ready.items() if sequences}
+        forgiven = int(min((account.debt for account in accounts.values()), default=0))
+        active = {}
+        for queue, account in accounts.items():
+            account.debt -= forgiven
+            if account.debt >= 1:
+                account.debt -= 1
+            else:
+                active[queue] = ready[queue]
+        return active
 
-    def _start_next(self, queue: _Queue, now: float) -> Wait | None:
-        sequence = queue.waiting[0]
-        try:
-            lease = self._pool.lease(sequence.claim, now)
-        except RuntimeError as error:
-            self._on_fault(sequence, error)
-            return None
-        if isinstance(lease, Wait):
-            return lease
-        sequence.lease, sequence.computed = lease, lease.cached_tokens
-        queue.running.append(queue.waiting.popleft())
-        return None
-
-    def _grant(self, queue: _Queue, tokens: int, plan: list[Work]) -> int:
+    def _grant(self, sequences: list[Sequence], tokens: int, plan: list[Work]) -> int:
         """Streams take turns, but leave up to half to the prompts, which go in order of arrival."""
-        streams = [sequence for sequence in queue.running if sequence.pending == 1]
-        prompts = [sequence for sequence in queue.running if sequence.pending > 1]
+        streams = sorted((each for each in sequences if each.pending == 1), key=lambda each: each.last_step)
+        prompts = [each for each in sequences if each.pending > 1]
         turns = tokens - min(tokens // 2, sum(prompt.pending for prompt in prompts))
-        queue.running = streams[turns:] + streams[:turns] + prompts
         left = tokens
         for sequence in streams[:turns] + prompts:
             if left and sequence.lease:
-                count = min(left, sequence.pending)
-                pages = self._pool.extend(sequence.lease, sequence.computed + count)
-                plan.append(Work(sequence, count, pages))
+                if sequence.cached_tokens is None:
+                    sequence.cached_tokens = sequence.lease.cached_tokens
+                count, sequence.last_step = min(left, sequence.pending), self.area.step
+                plan.append(
+                    Work(sequence, count, self._pool.extend(sequence.lease, sequence.computed + count))
+                )
                 left -= count
         return tokens - left

@@ -6,12 +6,14 @@ import tempfile
 from hashlib import sha256
 from pathlib import Path
 
+from llvmlite.binding import get_host_cpu_name
 from numba.core import config
 from numba.core.codegen import get_host_cpu_features
 
 _features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 _is_arm = platform.machine() in ("aarch64", "arm64")
 
+TARGET = (platform.machine(), config.CPU_NAME or get_host_cpu_name(), _features)
 IS_X86 = platform.machine() in ("x86_64", "AMD64")
 HAS_FMA = _is_arm or "+fma" in _features
 HAS_FLOAT16 = _is_arm or "+f16c" in _features

@@ -52,6 +52,9 @@ class KVPages:
     def zero(self, page: int) -> None:
         self.memory[page].view(np.uint8).fill(0)
 
+    def bytes_of(self, page: int) -> memoryview:
+        return memoryview(self.memory[page]).cast("B")
+
     def of_layer(self, layer: int) -> tuple[NDArray[Any], int, int, int]:
         """A kernel's view: the layer's part of page 0, the strides of pages and heads, and `padded_dim`."""
         shape = self.layout.page_shape

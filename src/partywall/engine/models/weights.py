@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from hashlib import sha256
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ def unsupported(checkpoint: Checkpoint, what: str) -> SetupError:
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, subfolder: str = "") -> None:
+    def __init__(self, checkpoint: Checkpoint, subfolder: str = "", *, hashed: bool = False) -> None:
         self._checkpoint = checkpoint
+        self._hash = sha256() if hashed else None
         index = checkpoint.read_json(str(Path(subfolder, "model.safetensors.index.json")))
         self._files: dict[str, Path] = {}
         for name in sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]:
@@ -37,6 +39,13 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    @property
+    def digest(self) -> bytes:
+        """Of the tensors taken so far, as they were read: a file can change under its name at any time."""
+        if self._hash is None:
+            raise RuntimeError("these weights were not hashed")
+        return self._hash.digest()
 
     def size(self, *, int8: bool = False) -> int:
         """About how many bytes the weights take once they are loaded."""
@@ -61,6 +70,9 @@ class Weights:
             if (dtype := file.get_slice(name).get_dtype()) not in ("BF16", "F16", "F32"):
                 raise unsupported(self._checkpoint, f"the tensor {name} is stored as {dtype}")
             tensor: NDArray[Any] = file.get_tensor(name)
+        if self._hash:
+            self._hash.update(f"{name} {dtype} {shape}".encode())
+            self._hash.update(tensor.view("uint8").data)
         return tensor
 
     def finish(self, *harmless: str) -> None:

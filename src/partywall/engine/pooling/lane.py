@@ -72,8 +72,9 @@ class PoolingLane:
     def tidy(self) -> None:
         """Nothing is retained between requests."""
 
-    def step(self) -> None:
+    def step(self) -> bool:
         self._run(self._plan())
+        return True
 
     def _plan(self) -> list[_Work]:
         plan: list[_Work] = []
