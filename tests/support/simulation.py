@@ -161,14 +161,14 @@ class Simulation:
         if not holds:
             self.violations.append(otherwise)
 
-    def submit(self, tenant, prompts, max_tokens, *, n=1, **narrowing):
+    def submit(self, tenant, prompts, max_tokens, *, n=1, guide=None, **narrowing):
         """Returns its sequences. The replies are zeros and ones, the same for the same request."""
         scope = scope_of(next(policy for policy in TENANTS if policy.name == tenant), **narrowing)
         fitted = tuple(
             TokenPrompt(Tokens.from_ids(ids), min(max_tokens, WINDOW - len(ids))) for ids in prompts
         )
         job, visit = Generation(scope, fitted, Sampling(seed=1), n=n), Visit()
-        choices = [Choice(job, index, visit, VOCABULARY, frozenset()) for index in range(job.choices)]
+        choices = [Choice(job, index, visit, VOCABULARY, frozenset(), guide) for index in range(job.choices)]
         if tenant not in self.area.queues:
             self.newcomers[choices[0].sequence.claim] = Newcomer()
         for choice in choices:

@@ -4,6 +4,7 @@ import logging
 import random
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -194,6 +195,24 @@ def test_a_ttl_that_is_lowered_holds_for_a_request_that_was_running(tenant):
     assert any(simulation.kept(tenant))
     simulation.now += 3
     assert simulation.run(simulation.submit(tenant, [[2] * 17], 0))[0].cached_tokens == 0
+
+
+def test_the_time_that_a_schemas_masks_take_is_charged_to_its_tenant():
+    simulation = Simulation(0)
+    forward = simulation.forward
+
+    def one_tick_long(chunks):
+        simulation.now += 1
+        return forward(chunks)
+
+    def three_ticks_long():
+        simulation.now += 3
+
+    simulation.forward = one_tick_long
+    guide = SimpleNamespace(forbidden=three_ticks_long, take=lambda token: None, complete=False)
+    (costly,) = simulation.submit("a", [[1]], 40, guide=guide)
+    simulation.run(simulation.submit("b", [[1]], 40))
+    assert len(costly.ids) == 1 + 40 // 4
 
 
 def test_a_page_that_waits_to_be_written_hits_and_counts_against_its_own_tenant():
