@@ -6,19 +6,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from partywall.config.models import ModelConfig
-from partywall.serving.allowances import allowances_set
+from partywall.serving.allowances import allowance_warnings, retained_tokens
 from partywall.tenancy import erasure
 from partywall.tenancy.alerts import read_alerts
 from partywall.tenancy.keys import KeyKind, id_of
-from partywall.tenancy.reports import await_reports
+from partywall.tenancy.reports import read_reports
 from partywall.tenancy.store import Store
 from partywall.tenancy.usage import Period, UsageReport
 
 if TYPE_CHECKING:
     from partywall.serving.prefixes.operations import PrefixOperations
     from partywall.serving.prefixes.room import Ruler
-
-ALLOWANCE_WAIT = 3.0  # a server learns of a change within 2 seconds
 
 Record = dict[str, Any]
 
@@ -72,20 +70,19 @@ class Operations:
         return self._store.set_tenant(name, **settings).describe()
 
     def allowance_warnings(self, settings: Mapping[str, Any]) -> list[str]:
-        """What running servers make of the allowances, after a change with these settings."""
-        if not settings.get("cache_tokens"):
+        """After a change with these settings. A pool is known from its last server, or from the file."""
+        if not (settings.get("cache_tokens") or settings.get("disk_tokens")):
             return []
-        total = allowances_set([tenant.policy for tenant in self._store.tenants()])
-        reports = await_reports(
-            self._store, lambda _, report: report.allowances_set in (None, total), ALLOWANCE_WAIT
+        servers = read_reports(self._store).latest.values()
+        known = [(model, report.spaces) for models in servers for model, report in models.items()]
+        for config in () if known else self._models:
+            pool, window, pinned = config.kv_cache_tokens, config.max_model_len, config.pinned_tokens
+            if retained := retained_tokens(config, pool=pool or 0, window=window or 1, pinned=pinned or 0):
+                known.append((config.name, {"cache_tokens": retained}))
+        policies = [tenant.policy for tenant in self._store.tenants() if tenant.status != "erased"]
+        return sorted(
+            {each for model, spaces in known for each in allowance_warnings(model, spaces, policies).values()}
         )
-        current = [
-            each
-            for models in reports.running.values()
-            for each in models.values()
-            if each.allowances_set == total
-        ]
-        return sorted({report.allowance_warning for report in current if report.allowance_warning})
 
     def suspend(self, name: str) -> Record:
         return self._store.suspend(name).describe()

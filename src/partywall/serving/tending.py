@@ -1,4 +1,4 @@
-"""The slow part of one model's upkeep: its shared prefixes, and its report to the commands."""
+"""The slow part of one model's upkeep: its shared prefixes, its disk, and its report to the commands."""
 
 import asyncio
 import logging
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 
+from partywall.core.backend import Spills
 from partywall.core.errors import SetupError, Unavailable
 from partywall.core.scope import TenantPolicy
-from partywall.serving.allowances import allowance_warning, allowances_set
+from partywall.serving.allowances import allowance_warnings, retained_tokens
 from partywall.serving.catalog import HostedChat, ServedGenerator, ServedModel
 from partywall.serving.prefixes.finding import rendering_settings
 from partywall.serving.prefixes.keeper import PrefixKeeper
@@ -35,12 +36,38 @@ class Tender:
         self.prefixes: PrefixKeeper | None = None
         if isinstance(model, ServedGenerator | HostedChat):
             self.prefixes = PrefixKeeper(Ruler(model), erased, tenancy.alert)
+        backend = model.backend
+        self._disk = backend if isinstance(backend, Spills) and backend.has_disk else None
         self._tenancy = tenancy
         self._config_file = config_file and str(config_file.absolute())
         self._policies: Sequence[TenantPolicy] | None = None  # as the backend was last told
-        self._allowances: tuple[int, str | None] = (0, None)  # their sum, and the warning about it
+        self._spaces: dict[str, int] = {}  # the tokens that each kind of allowance divides
+        self._warned: Set[str] = set()
         self._report: ModelReport | None = None
         self._report_due = 0.0
+
+    async def start(self) -> None:
+        """Its backend has started."""
+        model, directory = self.model, self._tenancy.directory
+        await self.tell_tenants(directory.policies())
+        if self.prefixes:
+            await self.prefixes.start(directory.prefixes)
+            load = await model.backend.load()
+            retained = retained_tokens(
+                model.config, pool=load.pool, window=model.limit, pinned=self.prefixes.room
+            )
+            if retained is not None:
+                self._spaces["cache_tokens"] = retained
+            if load.disk and load.disk.capacity:
+                self._spaces["disk_tokens"] = load.disk.capacity
+            self._warn_of_allowances()
+        # A tenant may come or be erased during either wait, so the last look is one that didn't wait.
+        while await self.tell_prefixes() | await self.tell_tenants(directory.policies()):
+            pass
+
+    async def erase_disk(self, tenant: str) -> dict[str, int | None]:
+        """The tokens destroyed, by the model's name. Empty if it keeps none on disk."""
+        return {self.model.name: await self._disk.erase_disk(tenant)} if self._disk else {}
 
     async def tell_tenants(self, policies: Sequence[TenantPolicy]) -> bool:
         """Returns whether they had changed."""
@@ -49,12 +76,7 @@ class Tender:
             return False
         self._policies = policies
         await model.backend.set_tenants(policies)
-        total, warning = allowances_set(policies), None
-        if total and not model.config.upstream and model.config.eviction == "reserved":
-            warning = allowance_warning(model.name, policies, (await model.backend.load()).allowances)
-        if warning and (total != self._allowances[0] or not self._allowances[1]):  # not for each new tenant
-            self._tenancy.alert(AlertRecord("allowances_exceed_pool", warning, model=model.name))
-        self._allowances = total, warning
+        self._warn_of_allowances()
         return True
 
     async def tell_prefixes(self) -> bool:
@@ -82,12 +104,18 @@ class Tender:
             room=prefixes.room if prefixes else 0,
             taken_by_file=prefixes.taken_by_file() if prefixes else {},
             prefixes=prefixes.reports() if prefixes else {},
-            allowances_set=self._allowances[0] if isinstance(model, ServedGenerator) else None,
-            allowance_warning=self._allowances[1],
+            spaces=self._spaces,
+            has_disk=self._disk is not None,
         )
         if report != self._report or time.monotonic() >= self._report_due:
             await store.in_thread(write_report, store, self._tenancy.journal.server, model.name, report)
             self._report, self._report_due = report, time.monotonic() + REPORT_SECONDS
+
+    def _warn_of_allowances(self) -> None:
+        warnings = allowance_warnings(self.model.name, self._spaces, self._policies or ())
+        for key in warnings.keys() - self._warned:  # so not again for each new tenant
+            self._tenancy.alert(AlertRecord("allowances_exceed_pool", warnings[key], model=self.model.name))
+        self._warned = warnings.keys()
 
 
 async def wait_until_due(due: asyncio.Event) -> None:

@@ -77,17 +77,9 @@ class Upkeep:
     async def add(self, model: ServedModel) -> None:
         """Tenants see it only once it is ready. It takes the place of any model of its name."""
         await model.backend.start()
-        tender, directory = (
-            Tender(model, self._tenancy, self._erased, self._config_file),
-            self._tenancy.directory,
-        )
+        tender = Tender(model, self._tenancy, self._erased, self._config_file)
         try:
-            await tender.tell_tenants(directory.policies())
-            if tender.prefixes:
-                await tender.prefixes.start(directory.prefixes)
-            # A tenant may come or be erased during either wait, so the last look is one that didn't wait.
-            while await tender.tell_prefixes() | await tender.tell_tenants(directory.policies()):
-                pass
+            await tender.start()
         except BaseException:
             await self._close(tender)
             raise
@@ -147,11 +139,19 @@ class Upkeep:
             try:
                 if erased:
                     await store.in_thread(store.finish_erasures)
+                await asyncio.gather(*map(self._erase_disks, erased))
                 for name in erased:
                     await self._confirm_erasure(name, self._unconfirmed[name])
                 await self._apply_response_ttls()
             except (SetupError, Unavailable) as error:
                 log.error("%s", error)
+
+    async def _erase_disks(self, name: str) -> None:
+        """A disk can be slow, so this is not done where it would hold up the revoking of a key."""
+        disk = self._unconfirmed[name].disk
+        tenders = [tender for model, tender in self._tenders.items() if disk.get(model) is None]
+        for destroyed in await asyncio.gather(*(tender.erase_disk(name) for tender in tenders)):
+            disk |= destroyed
 
     async def _confirm_erasure(self, name: str, report: erasure.ServerReport) -> None:
         store, journal = self._tenancy.store, self._tenancy.journal

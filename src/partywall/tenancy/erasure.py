@@ -2,16 +2,21 @@
 
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from sqlalchemy import select
 
 from partywall.config.models import ModelConfig
 from partywall.tenancy.leases import Leases
+from partywall.tenancy.reports import read_reports
 from partywall.tenancy.schema import alerts, audit_log, erasures, prefixes, tenants
 from partywall.tenancy.store import SERVER_LEASE, Store
 
 DEFAULT_WAIT = 20.0
+
+_SEALED = (
+    "they are sealed under a key that went with its secret, and are deleted when a server next starts there"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +25,7 @@ class ServerReport:
     zeroed: dict[str, int | None]  # tokens by model; None where the backend can't zero
     prefixes_dropped: dict[str, int]  # by model
     config_entries: list[str]
+    disk: dict[str, int | None] = field(default_factory=dict)  # tokens by model; None where files may remain
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +53,12 @@ def erase(store: Store, name: str, models: Sequence[ModelConfig], wait: float = 
 
 
 def confirm(store: Store, tenant: str, server: str, report: ServerReport) -> None:
-    insert = store.database.insert(erasures).values(tenant=tenant, server=server, report=asdict(report))
+    members = asdict(report)
+    values = {"disk": members.pop("disk"), "report": members}
+    insert = store.database.insert(erasures).values(tenant=tenant, server=server, **values)
     with store.database.write() as connection:
         connection.execute(alerts.delete().where(alerts.c.tenant == tenant))  # any raised since the erasure
-        connection.execute(
-            insert.on_conflict_do_update(
-                index_elements=["tenant", "server"], set_={"report": insert.excluded.report}
-            )
-        )
+        connection.execute(insert.on_conflict_do_update(index_elements=["tenant", "server"], set_=values))
 
 
 def config_entries(models: Sequence[ModelConfig], tenant: str, erased: Collection[str]) -> list[str]:
@@ -77,7 +81,10 @@ def config_entries(models: Sequence[ModelConfig], tenant: str, erased: Collectio
 def _reports(store: Store, tenant: str) -> dict[str, ServerReport | None]:
     query = erasures.select().where(erasures.c.tenant == tenant).order_by("server")
     with store.database.read() as connection:
-        return {row.server: row.report and ServerReport(**row.report) for row in connection.execute(query)}
+        return {
+            row.server: row.report and ServerReport(**row.report, disk=row.disk or {})
+            for row in connection.execute(query)
+        }
 
 
 def _prefixes_of(store: Store, tenant: str) -> tuple[list[str], list[str]]:
@@ -141,6 +148,13 @@ def _receipt(
                 )
             else:
                 erased.append(f"{server}, model {model}: zeroed {what}; {tokens} tokens were its own")
+        for model, tokens in report.disk.items():
+            if tokens is None:
+                unreachable.append(
+                    f"{server}, model {model}: its pages on disk, which may still be there: {_SEALED}"
+                )
+            else:  # with no count, which misses the files that the disk's own sweep got to first
+                erased.append(f"{server}, model {model}: destroyed its pages on disk")
     if not models and not any(reports.values()):
         entries.append("any shared prefix for this tenant; the file was not read, so run this with --config")
     if not reports:
@@ -148,4 +162,12 @@ def _receipt(
             "anything that an upstream still caches or Valkey still keeps; "
             "no server was running, so nothing was zeroed"
         )
+    stopped = [
+        each
+        for server, models in read_reports(store).stopped.items()
+        if not reports.get(SERVER_LEASE + server)
+        for each in models.values()
+    ]
+    if not reports or any(each.has_disk for each in stopped):
+        unreachable.append(f"any pages in the disk cache of a server that was not running: {_SEALED}")
     return Receipt(name, all(reports.values()), erased, unreachable, kept, list(dict.fromkeys(entries)))

@@ -40,8 +40,8 @@ class ModelReport(BaseModel):
     room: int = 0  # in tokens
     taken_by_file: dict[str, int] = {}  # tokens, by a short hash of each page that the file declares
     prefixes: dict[str, PrefixReport] = {}
-    allowances_set: int | None = None  # the sum of the tenants' `cache_tokens`, if it is told of them
-    allowance_warning: str | None = None
+    spaces: dict[str, int] = {}  # the tokens that `cache_tokens` and `disk_tokens` divide, where they do
+    has_disk: bool = False
 
 
 @dataclass(frozen=True, slots=True)

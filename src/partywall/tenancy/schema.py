@@ -5,7 +5,7 @@ from sqlalchemy import JSON, BigInteger, Column, Double, Index, Integer, LargeBi
 # There are two histories. An earlier release refuses a store that is ahead of it in the first, so a table
 # that such a release can do without is added in the second, and both releases can share one store.
 HEAD = "0001"
-ADDITIONS_HEAD = "0003"
+ADDITIONS_HEAD = "0004"
 
 metadata = MetaData()
 
@@ -136,4 +136,5 @@ erasures = Table(
     Column("tenant", String, primary_key=True),
     Column("server", String, primary_key=True),
     Column("report", JSON(none_as_null=True)),
+    Column("disk", JSON(none_as_null=True)),  # apart, since the first release refuses a report with a new key
 )

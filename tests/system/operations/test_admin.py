@@ -126,8 +126,8 @@ def test_the_page_in_a_browser(server):
             "1 1 rate_limit_exceeded",
             "0",
         ]
-        assert cells("Models", "chat")[3:] == ["holds"] * 6
-        assert cells("Models", "relay")[3:] == ["holds", "no", "no", "no", "holds", "no"]
+        assert cells("Models", "chat")[3:] == ["holds"] * 7
+        assert cells("Models", "relay")[3:] == ["holds", "no", "no", "no", "holds", "no", "no"]
         assert cells("Alerts", "watched")[1:] == ["sweep", f"watched user {hostile}", "32 candidates in 4 s"]
         assert page.locator("img, script, form, button").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

@@ -151,9 +151,10 @@ def test_allowances_beyond_the_pool_are_warned_of(server):
     server.add("greedy")
     assert command("tenant", "set", "greedy", "--cache-tokens", 1000, *where).err == ""
     warned = command("tenant", "set", "greedy", "--cache-tokens", 5000, *where).err
+    wait_for(lambda: server.metric("kv_cache_allowance_tokens", model_name="m", tenant="acme") == 0)
     pool = int(server.metric("kv_cache_allowance_tokens", model_name="m"))
-    assert f"warning: m: the tenants' --cache-tokens add up to 5000, and its pool has {pool} tokens" in warned
-    assert "tenants on auto that get 0: 2" in warned
+    assert f"m: the tenants' --cache-tokens add up to 5000, and its pool has at most {pool} tokens" in warned
+    assert "Tenants on auto that get 0: 2" in warned
     assert "add up to 6000" in str(
         server.admin.patch("/admin/tenants/greedy", json={"cache_tokens": 6000}).json()
     )

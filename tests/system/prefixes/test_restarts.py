@@ -6,7 +6,7 @@ import yaml
 
 from tests.support.commands import command
 from tests.support.operated import Operated, at_once
-from tests.support.server import partywall
+from tests.support.server import partywall, wait_for
 from tests.system.prefixes.calls import IN_FILE, add, cached, listed, text
 
 
@@ -33,9 +33,12 @@ def test_prefixes_are_declared_with_no_server_and_outlive_a_smaller_room(checkpo
     assert [each.status for each in added] == [0, 0, 2]
     assert "takes effect when one starts" in added[0].err
     assert add(tmp_path, by_file, "orphan", text("o"), model="gone").status == 0
+    assert "at most 960 tokens" in command("tenant", "add", "acme", "--cache-tokens", 2000, *by_file).err
     assert "has no shared prefixes" in add(tmp_path, by_file, "v", text("v"), model="vectors").err
 
     with Operated(tmp_path, {"models": [model(checkpoint, pinned_tokens=64)]}) as server:
+        server.keys["acme"] = server.store.add_key("acme")
+        wait_for(lambda: "add up to 2000" in server.output)
         assert [cached(server, text(name)) for name in "ab"] == [64, 0]
         states = {name: row["status"] for name, row in listed(by_folder).items()}
         assert states["a"] == "in effect"

@@ -1,6 +1,6 @@
 """Prometheus metrics. Where vLLM has the same one, the name after the colon is vLLM's."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import PROCESS_COLLECTOR, Histogram, Metric
@@ -38,6 +38,7 @@ class Collector:
     def collect(self) -> Iterator[Metric]:
         yield from _traffic(self.state)
         yield from _models(self.state)
+        yield from _disks(self.state)
         yield _gauge(
             "store_up",
             "0 while a failing store makes the server refuse requests.",
@@ -74,6 +75,8 @@ def _models(state: Snapshot) -> Iterator[Metric]:
         yield _gauge(
             name, meaning, ["model_name"], [((model,), getattr(load, field)) for model, load in loads.items()]
         )
+    pauses = [((model,), load.pauses) for model, load in loads.items()]
+    yield _counter("num_preemptions", "Sequences paused for another tenant's turn.", ["model_name"], pauses)
     used = [((model,), (load.pinned + load.in_use) / load.pool) for model, load in loads.items() if load.pool]
     yield _gauge(
         "kv_cache_usage_perc",
@@ -85,18 +88,38 @@ def _models(state: Snapshot) -> Iterator[Metric]:
         ("kv_cache_retained_tokens", "retained", "Tokens that a tenant has cached."),
         ("kv_cache_allowance_tokens", "allowances", "Tokens that a tenant may keep cached."),
     ):
-        sizes = [
-            ((tenant, model), size)
-            for model, load in loads.items()
-            for tenant, size in getattr(load, field).items()
-        ]
-        yield _gauge(name, meaning, ["tenant", "model_name"], sizes)
+        yield _gauge(name, meaning, ["tenant", "model_name"], _by_tenant(loads, field))
     ready = [((name,), model.ready) for name, model in state.models.items()]
     yield _gauge("model_ready", "1 while the model takes requests.", ["model_name"], ready)
     serving = [((replica["model"], replica["url"]), replica["serving"]) for replica in state.replicas]
     yield _gauge("replica_serving", "1 while the replica takes requests.", ["model_name", "url"], serving)
     held = [((name, key), key in model.promises) for name, model in state.models.items() for key in PROMISES]
     yield _gauge("promise_holds", "1 while the promise holds for the model.", ["model_name", "promise"], held)
+
+
+def _disks(state: Snapshot) -> Iterator[Metric]:
+    disks = {name: model.load.disk for name, model in state.models.items() if model.load.disk}
+    for family, name, field, meaning in (
+        (_gauge, "capacity_tokens", "capacity", "The size of the disk cache; 0 while another server has it."),
+        (_counter, "restored_tokens", "restored", "Tokens read back from disk."),
+        (_counter, "bad_pages", "bad_pages", "Pages that were missing, changed, cut, swapped or stale."),
+        (_counter, "failed_writes", "failed_writes", "Pages that could not be written."),
+    ):
+        values = [((model,), getattr(disk, field)) for model, disk in disks.items()]
+        yield family(f"disk_cache_{name}", meaning, ["model_name"], values)
+    for name, field, meaning in (
+        ("retained_tokens", "retained", "Tokens that a tenant has on disk."),
+        ("allowance_tokens", "allowances", "Tokens that a tenant may keep on disk."),
+    ):
+        yield _gauge(f"disk_cache_{name}", meaning, ["tenant", "model_name"], _by_tenant(disks, field))
+
+
+def _by_tenant(loads: Mapping[str, object], field: str) -> Samples:
+    return [
+        ((tenant, model), size)
+        for model, load in loads.items()
+        for tenant, size in getattr(load, field).items()
+    ]
 
 
 def _counter(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:

@@ -34,6 +34,7 @@ class PrefixKeeper:
         self._failures: dict[_Key, str] = {}
         self._retry_at = 0.0
         self._settled: tuple[list[Measured], int] | None = None  # what was declared, and how many erased
+        self._reported: tuple[object, dict[str, PrefixReport]] | None = None
         # Not the loop's own threads, in which the admin API's changes wait for this work.
         self._thread = ThreadPoolExecutor(1, "prefixes")
 
@@ -50,7 +51,7 @@ class PrefixKeeper:
         declared = await self._in_thread(lambda: self.ruler.of_file() + self.ruler.of_store(stored))
         if (state := (declared, len(self._erased))) == self._settled:
             return False
-        self._settled = None
+        self._settled = self._reported = None
         if time.monotonic() >= self._retry_at:
             self._failures.clear()
         before, working = self._told, {_key(each) for each in self.declared if not each.problem}
@@ -78,6 +79,13 @@ class PrefixKeeper:
         return together(each.footprint for each in self.declared if not each.revision and not each.problem)
 
     def reports(self) -> dict[str, PrefixReport]:
+        """Asking a backend what it shares hashes every page, so it is asked only after a change."""
+        state = self.declared, self.ruler.model.backend.promises
+        if self._reported is None or self._reported[0] != state:
+            self._reported = state, self._new_reports()
+        return self._reported[1]
+
+    def _new_reports(self) -> dict[str, PrefixReport]:
         backend = self.ruler.model.backend
         return {
             each.name: PrefixReport(
