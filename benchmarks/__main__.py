@@ -161,17 +161,20 @@ def starving_command(
     quiet = fairness.Quiet(output_tokens, probes, patience)
     outcomes: list[starving.Outcome] = []
 
-    async def measure(target: Target) -> None:
+    async def measure(target: Target, control: Target) -> None:
         cases = itertools.product(loads or neighbours.LOADS, counts or [1, 2])
-        async for outcome in starving.outcomes(target, cases, quiet, window=window, seed=seed):
+        async for outcome in starving.outcomes(target, control, cases, quiet, window=window, seed=seed):
             outcomes.append(outcome)
             if output:
                 results.save(output, seed=seed, starving=[asdict(each) for each in outcomes])
 
     with _workspace(model) as (folder, checkpoint):
-        server = starving.deployment(folder, checkpoint, neighbours=max(counts or [2]), window=window)
-        with server.running() as target:
-            asyncio.run(measure(target))
+        server, twin = (
+            starving.deployment(folder / name, checkpoint, neighbours=max(counts or [2]), window=window)
+            for name in ("shared", "control")
+        )
+        with server.running() as target, twin.running() as control:
+            asyncio.run(measure(target, control))
             print(starving.starving_table(outcomes))
     if failed := next((outcome for outcome in outcomes if outcome.failure), None):
         raise BenchmarkError(f"{failed.load}, from {failed.neighbours}: {failed.failure}")

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from math import ceil
 from random import Random
 from statistics import median
 from typing import Any
@@ -17,6 +16,8 @@ QUIET_TENANT = 0
 PROMPT_TOKENS = 128
 FLOOD_REQUESTS = 24
 PROBES = 7
+# For a while after two tenants had work, partywall takes shorter steps, which slow even a lone request.
+REST_SECONDS = 12
 
 
 @dataclass(frozen=True)
@@ -50,29 +51,27 @@ class Latencies:
         return self.over_alone(max(median(self.back_to_back), median(self.after_a_pause)))
 
 
-async def latencies(
-    client: Client, random: Random, neighbours: AbstractAsyncContextManager[None], quiet: Quiet
-) -> Latencies:
-    """`neighbours` keeps the server busy while it is entered."""
+async def alone(client: Client, random: Random, quiet: Quiet) -> list[float]:
+    await send(client, random, quiet)  # not counted: a cold server would flatter the ratio
+    return [await send(client, random, quiet) for _ in range(quiet.probes)]
 
-    async def send(pause: float = 0) -> float:
-        await asyncio.sleep(pause)
-        request = Request(random_tokens(random, PROMPT_TOKENS), quiet.output_tokens, QUIET_TENANT)
-        try:
-            return await asyncio.wait_for(client.complete(request), quiet.patience)
-        except TimeoutError:
-            raise BenchmarkError(f"{client.target.name} gave no reply in {quiet.patience:g} s") from None
 
-    async def send_alone() -> list[float]:
-        await send()  # not counted: a server that is cold, or still tidying up, would flatter the ratio
-        return [await send() for _ in range(ceil(quiet.probes / 2))]
+async def crowded(client: Client, random: Random, quiet: Quiet, baseline: list[float]) -> Latencies:
+    """For while the neighbours are busy. `baseline` is what `alone` gave."""
+    after_a_pause = []
+    for _ in range(quiet.probes):
+        await asyncio.sleep(random.uniform(0, median(baseline)))
+        after_a_pause.append(await send(client, random, quiet))
+    back_to_back = [await send(client, random, quiet) for _ in range(quiet.probes)]
+    return Latencies(baseline, back_to_back, after_a_pause)
 
-    before = await send_alone()
-    async with neighbours:
-        after_a_pause = [await send(random.uniform(0, median(before))) for _ in range(quiet.probes)]
-        back_to_back = [await send() for _ in range(quiet.probes)]
-    # On both sides of the load, since the machine's speed drifts.
-    return Latencies(before + await send_alone(), back_to_back, after_a_pause)
+
+async def send(client: Client, random: Random, quiet: Quiet) -> float:
+    request = Request(random_tokens(random, PROMPT_TOKENS), quiet.output_tokens, QUIET_TENANT)
+    try:
+        return await asyncio.wait_for(client.complete(request), quiet.patience)
+    except TimeoutError:
+        raise BenchmarkError(f"{client.target.name} gave no reply in {quiet.patience:g} s") from None
 
 
 @asynccontextmanager
@@ -94,10 +93,9 @@ async def flooded(client: Client, random: Random, output_tokens: int) -> float:
             await client.complete(Request(random_tokens(random, PROMPT_TOKENS), output_tokens, tenant=1))
             is_running.set()
 
-    @asynccontextmanager
-    async def flood() -> AsyncIterator[None]:
-        async with in_background(send_for_ever() for _ in range(FLOOD_REQUESTS)):
-            await is_running.wait()
-            yield
-
-    return (await latencies(client, random, flood(), Quiet(output_tokens))).slowdown
+    quiet = Quiet(output_tokens)
+    await asyncio.sleep(REST_SECONDS)
+    baseline = await alone(client, random, quiet)
+    async with in_background(send_for_ever() for _ in range(FLOOD_REQUESTS)):
+        await is_running.wait()
+        return (await crowded(client, random, quiet, baseline)).slowdown

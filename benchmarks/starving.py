@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.client import Client
 from benchmarks.deployment import Deployment
-from benchmarks.fairness import QUIET_TENANT, Latencies, Quiet, latencies
+from benchmarks.fairness import QUIET_TENANT, Latencies, Quiet, alone, crowded, send
 from benchmarks.generation import warm_up
 from benchmarks.neighbours import LOADS, Neighbours
 from benchmarks.results import markdown_table, significant
@@ -34,18 +34,27 @@ def deployment(folder: Path, checkpoint: Checkpoint, *, neighbours: int, window:
 
 
 async def outcomes(
-    target: Target, cases: Iterable[tuple[str, int]], quiet: Quiet, *, window: int, seed: int
+    target: Target, control: Target, cases: Iterable[tuple[str, int]], quiet: Quiet, *, window: int, seed: int
 ) -> AsyncIterator[Outcome]:
-    """A case is a load, and how many neighbours send it. One that fails doesn't stop the rest."""
+    """A case is a load, and how many neighbours send it. One that fails doesn't stop the rest.
+
+    The latency alone is that on `control`, a twin that never sees a neighbour. The target itself would need
+    a rest after each case.
+    """
     random = Random(seed)
-    async with Client(target) as client:
+    async with Client(target) as client, Client(control) as twin:
         await warm_up(client, random)
+        await warm_up(twin, random)
         for load, count in cases:
             tenants = [QUIET_TENANT + 1 + index for index in range(count)]
             neighbours = Neighbours(target, LOADS[load], tenants, window)
             measured, failure = None, ""
             try:
-                measured = await latencies(client, random, neighbours.busy(random), quiet)
+                await send(client, random, quiet)  # answered once the last case's work is cleared away
+                baseline = await alone(twin, random, quiet)
+                async with neighbours.busy(random):
+                    times = await crowded(client, random, quiet, baseline)
+                measured = times  # only now, since leaving checks that there was a load
             except* BenchmarkError as errors:
                 failure = str(first_error(errors))
             figure = f"{measured.slowdown:.2f} times as long" if measured else failure
@@ -60,8 +69,8 @@ def starving_table(outcomes: Sequence[Outcome]) -> str:
         figures = ["", "", "", "", "failed"]
         if times := outcome.latencies:
             slowest = max(times.back_to_back + times.after_a_pause)
-            crowded = [median(times.back_to_back), median(times.after_a_pause), slowest]
-            ratios = [*map(times.over_alone, crowded), times.slowdown]
+            seconds = [median(times.back_to_back), median(times.after_a_pause), slowest]
+            ratios = [*map(times.over_alone, seconds), times.slowdown]
             figures = [significant(median(times.alone) * 1000), *(f"{ratio:.2f}" for ratio in ratios)]
         rows.append([outcome.load, str(outcome.neighbours), str(outcome.refusals), *figures])
     return markdown_table(rows)

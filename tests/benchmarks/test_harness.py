@@ -44,6 +44,7 @@ class StandIn:
 @pytest.fixture
 async def server(monkeypatch):
     monkeypatch.setattr(compare, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(fairness, "REST_SECONDS", 0)
     stand_in = StandIn()
     app = web.Application()
     app.router.add_post("/{target}/v1/completions", stand_in.complete)

@@ -16,12 +16,14 @@ class StandIn:
 
     def __init__(self):
         self.streams = []
+        self.twin_requests = 0
         self.treatment = self.neighbours_treatment = "served"
 
     async def complete(self, request):
         body = await request.json()
         if body.get("stream"):
             return await self._stream(request)
+        self.twin_requests += request.headers["authorization"] == "Bearer twin"
         if self.streams and self.treatment == "refused":
             return web.Response(status=503)
         if self.streams and self.treatment == "starved":
@@ -43,8 +45,9 @@ class StandIn:
 
     async def run(self, *cases):
         target = Target("ours", self.url, ("quiet", "a", "b"), "keys")
+        control = Target("twin", self.url, ("twin",), "keys")
         quiet = Quiet(output_tokens=1, probes=1, patience=2)
-        return [each async for each in starving.outcomes(target, cases, quiet, window=1024, seed=1)]
+        return [each async for each in starving.outcomes(target, control, cases, quiet, window=1024, seed=1)]
 
 
 @pytest.fixture
@@ -67,7 +70,13 @@ def test_the_slowdown_is_that_of_the_way_of_sending_that_fares_worse(back_to_bac
 async def test_the_quiet_tenant_is_timed_while_every_neighbour_sends(server):
     [outcome] = await server.run(("choices", 2))
     assert min(outcome.latencies.back_to_back + outcome.latencies.after_a_pause) > 0.19
-    assert len(outcome.latencies.alone) == 2
+
+
+async def test_the_latency_alone_comes_from_the_twin(server):
+    await server.run()
+    warm_up = server.twin_requests
+    await server.run(("choices", 1))
+    assert server.twin_requests > 2 * warm_up
 
 
 @pytest.mark.parametrize(
