@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import httpx
@@ -34,7 +35,17 @@ def command(folder, model, *flags, blocks, options=()):
 class Replica(Engine):
     def __init__(self, folder, model, *flags, blocks, **env):
         super().__init__("vllm", command(folder, model, *flags, blocks=blocks), folder, environment(**env))
-        self.model = model
+        self.model, self._env = model, environment(**env)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def restart(self):
+        self.__exit__()
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(self.process.args, stdout=log, stderr=log, env=self._env)
+        self.__enter__()
 
     def complete(self, salt, prompt, **fields):
         body = {"prompt": prompt, "cache_salt": salt, "max_tokens": 1, "temperature": 0, **fields}
@@ -44,8 +55,10 @@ class Replica(Engine):
     def status(self):
         return self.complete(None, [0], vllm_xargs={"partywall": "status"})["kv_transfer_params"]["partywall"]
 
-    def gateway(self, folder, **env):
-        model = self.model | {"upstream": {"kind": "vllm", "urls": [self.url]}}
+    def gateway(self, folder, more=None, **env):
+        """`more` has settings of the model that only the gateway gets."""
+        model = self.model | (more or {})
+        model["upstream"] = model.get("upstream", {}) | {"kind": "vllm", "urls": [self.url]}
         return Server(folder, {"models": [model]}, env)
 
 

@@ -5,6 +5,7 @@ import tarfile
 
 import pytest
 
+from tests.vllm_plugin import test_real_changes as changes
 from tests.vllm_plugin.replica import ROOT, Replica, cached, kept_promises
 from tests.vllm_plugin.test_real_kinds import BLOCKS, PREFIX, model_entry, text
 
@@ -34,9 +35,12 @@ def released(tmp_path_factory):
 def test_a_mixed_pair_shares_the_prefix_and_keeps_tenants_apart(old, kind, promises, released, tmp_path):
     model = model_entry(tmp_path, kind, shared_prefixes=[{"tokens": PREFIX, "audience": ["acme"]}])
     flags = ["--dtype", "bfloat16", "--block-size", 128]
+    signing = {"upstream": {"prefix_secret_env": "PREFIX_SECRET"}, "pinned_tokens": 2048}
     with (
         Replica(tmp_path, model, *flags, blocks=BLOCKS, **(released if old == "plug-in" else {})) as replica,
-        replica.gateway(tmp_path, **(released if old == "gateway" else {})) as gateway,
+        replica.gateway(tmp_path, **released)
+        if old == "gateway"
+        else replica.gateway(tmp_path, signing, PREFIX_SECRET=changes.SECRET) as gateway,
     ):
         status = replica.status()
         assert ("zeroing" not in status) == (old == "plug-in")
@@ -49,3 +53,7 @@ def test_a_mixed_pair_shares_the_prefix_and_keeps_tenants_apart(old, kind, promi
         )
         assert globex == 0
         assert acme == len(PREFIX) // status["page_size"] * status["page_size"] < again
+        if old == "plug-in":
+            changes.add(gateway, "live", "a")
+            assert changes.hit(gateway, "a") == 0
+            assert "knows only the prefixes of its config file, so upgrade it" in gateway.output

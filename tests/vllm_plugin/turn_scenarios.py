@@ -170,6 +170,30 @@ def nor_does_a_pause_in_which_the_prefixes_change(start):
 
 
 @scenario
+def a_pause_leaves_no_page_to_hit(start):
+    engine, prompt = start(*ONE_WINDOW), text(1, 3, 1)
+    job = engine.submit(Job(salt("acme", keeps=False), prompt, WINDOW - len(prompt)))
+    engine.wait_for(job)
+    engine.wait_for(engine.submit(Job(salt("globex"), [1], 5)))
+    engine.abort(job)
+    assert (engine.pauses, engine.run(salt("acme"), prompt)) == (1, 0)
+
+
+@scenario
+def a_sequence_whose_prefix_is_gone_resumes_only_with_room_to_compute_that_too(start):
+    engine = start(*ONE_WINDOW)
+    job = engine.submit(longest("acme", ACME_ONLY))
+    engine.wait_for(job)
+    engine.declare([])
+    others = [engine.submit(Job(salt("globex"), [1], pages * PAGE - 1)) for pages in (7, 6)]
+    others.append(engine.submit(Job(salt("initech"), [1], 6 * PAGE - 1)))
+    while not all(each.done for each in (job, *others)):
+        engine.step()
+        assert engine.ledger.room.free >= 0
+    assert engine.pauses
+
+
+@scenario
 def a_tenant_gets_the_same_hits_however_often_it_is_paused(start):
     def hits(seed, rivals):
         engine, found = start(*ONE_WINDOW), []

@@ -53,12 +53,13 @@ class DryRun:
         plan = self.scheduler.schedule()
         self.preempted += len(plan.preempted_req_ids or ())
         page, known = self.scheduler.block_size, plan.scheduled_cached_reqs
+        resumed = getattr(known, "resumed_req_ids", ())  # since 0.34 they come as new
         new_blocks: set[int] = set()
         for name, ids, computed in zip(
             known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
         ):
             if ids:  # a resumed request lists those that it hit too
-                new_blocks.update(ids[0][computed // page if name in known.resumed_req_ids else 0 :])
+                new_blocks.update(ids[0][computed // page if name in resumed else 0 :])
         for new in plan.scheduled_new_reqs:
             new_blocks.update(new.block_ids[0][new.num_computed_tokens // page :])
             if (outcome := self._outcomes.get(new.req_id)) and outcome.cached is None:
