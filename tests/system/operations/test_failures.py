@@ -67,7 +67,8 @@ def test_after_a_kill_under_load_the_store_is_whole(tmp_path, relay):
         server.keys = keys
         with server.store.database.read() as connection:
             assert connection.exec_driver_sql("PRAGMA integrity_check").scalar() == "ok"
-        assert server.usage("acme", 50)[: len(written)] == written
+        kept = server.usage("acme", 50)
+        assert all(record in kept for record in written)  # a later one of the same millisecond may sort first
         assert [server.ask(name).status_code for name in ("acme", "last", "globex")] == [200, 200, 401]
         assert "shared prefix 0: not loaded" in server.output
 
