@@ -180,6 +180,29 @@ def test_nobody_is_paused_for_a_newcomer_that_would_still_not_fit():
     assert (len(bystander.ids), scheduler.area.pauses) == (201, 0)
 
 
+def test_while_a_newcomer_waits_only_sequences_in_their_turn_run():
+    scheduler = make_scheduler(1024, 1024)
+    add(scheduler, "a", 1, max_tokens=200)
+    steps(scheduler, TURN + 1)
+    add(scheduler, "b", 600, max_tokens=300)
+    newcomer = add(scheduler, "c", 600)
+    served = Counter()
+    while not newcomer.lease:
+        served += step(scheduler)
+    assert (served["a"] <= 1, served["b"]) == (True, 600 + TURN - 1)
+
+
+@pytest.mark.parametrize("length", [1, 600], ids=["held back", "paused"])
+def test_a_sequence_finishes_though_newcomers_are_always_waiting_for_room(length):
+    scheduler = make_scheduler(1024, 1024)
+    sequence = add(scheduler, "a", length, max_tokens=3 * TURN)
+    for _ in range(2500):
+        for name in {"b", "c", "d"} - scheduler.area.queues.keys():
+            add(scheduler, TenantPolicy(name, cache_tokens=0), 600)
+        step(scheduler)
+    assert (len(sequence.ids), scheduler.area.pauses > 0) == (length + 3 * TURN, length > 1)
+
+
 @pytest.mark.parametrize(("wait", "cached"), [(599, 32), (600, 0)])
 def test_pages_are_kept_for_the_ttl(wait, cached):
     scheduler = make_scheduler(1024, 64)

@@ -147,6 +147,24 @@ def test_a_tenants_hits_and_retained_pages_are_the_same_whatever_others_do():
     assert min(pauses, restored) > 50
 
 
+def test_the_order_in_which_choices_end_decides_nothing_that_is_retained():
+    def serve(*, crowded):
+        simulation = Simulation(0, working=32, retained=16, on_disk=0)
+        first, second = simulation.submit("a", [[2] * 5, [3] * 36], 16)
+        while len(second.ids) < 40:
+            simulation.step()
+        for tenant in "bc" * crowded:
+            simulation.submit(tenant, [[4] * 40], 8)
+        simulation.run([first])
+        ended_first = bool(simulation.endings[second])
+        simulation.run([second])
+        return ended_first, simulation.kept("a")
+
+    (ended_first_alone, alone), (ended_first_in_a_crowd, crowded) = serve(crowded=False), serve(crowded=True)
+    assert (ended_first_alone, ended_first_in_a_crowd) == (True, False)
+    assert crowded == alone
+
+
 def test_a_pause_changes_nothing_that_is_retained():
     simulation = Simulation(0, working=12, retained=16, on_disk=0)
     simulation.run(simulation.submit("b", [[2] * 21], 1))
