@@ -119,8 +119,8 @@ class Simulation:
             self._plan = plan(now)
             return self._plan
 
-        def leasing(claim, tokens):
-            answer = lease(claim, tokens)
+        def leasing(claim, tokens, **options):
+            answer = lease(claim, tokens, **options)
             if (
                 isinstance(answer, Wait) and claim in self.newcomers
             ):  # for the disk or a prefix, not for others
@@ -271,10 +271,10 @@ class Simulation:
         reserved = sum(lease.reserved for lease in leases)
         in_use = sum(page.is_in_use for page in taken) + abandoned + reserved
         assert pages.total_in_use == pages.in_use.total() == in_use
-        assert reserved <= len(pages.free)
         assert len(pages.pinned) <= PINNED
         assert len(pool.retention) <= pool.partition.retained
         for retention in (pool.retention, self.tier.retention)[self.eviction == "pooled" :]:
             assert all(count <= retention.allowances[name] for name, count in retention.counts().items())
         assert "d" not in pool.retention.counts() | self.tier.retention.counts()
+        self.seen["borrowed"] += in_use > pool.partition.working
         self.seen["full pool"] += in_use > pool.partition.working - 3

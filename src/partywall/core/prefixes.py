@@ -32,27 +32,24 @@ class SharedPages:
 
     def __init__(self, prefixes: Iterable[SharedPrefix], page_size: int) -> None:
         self._page_size = page_size
-        self._audiences: dict[bytes, frozenset[str] | None] = {}
+        self._readers: dict[bytes, set[str | None]] = {}  # None stands for every tenant
         for prefix in prefixes:
             for key in page_keys(PUBLIC_ROOT, prefix.ids, page_size):
-                known = self._audiences.get(key, frozenset())
-                self._audiences[key] = (
-                    None if known is None or prefix.audience is None else known | prefix.audience
-                )
+                readers = self._readers.setdefault(key, set())
+                readers.update([None] if prefix.audience is None else prefix.audience)
 
     def __len__(self) -> int:
-        return len(self._audiences)
+        return len(self._readers)
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._audiences
+        return key in self._readers
 
     def match(self, ids: Sequence[int], names: Iterable[str]) -> list[bytes]:
         """The keys of the leading pages of `ids` that someone who goes by any of `names` may read."""
-        reader = frozenset(names)
+        reader = {None, *names}
         keys = []
         for key in page_keys(PUBLIC_ROOT, ids, self._page_size):
-            audience = self._audiences.get(key, frozenset())
-            if audience is not None and audience.isdisjoint(reader):
+            if reader.isdisjoint(self._readers.get(key, ())):
                 break
             keys.append(key)
         return keys

@@ -161,6 +161,30 @@ def test_a_third_tenant_is_served_while_two_fill_the_working_area():
     assert [len(hog.ids) for hog in hogs] == [1024, 1024]
 
 
+def test_short_requests_do_not_wait_for_two_long_prompts_nor_keep_them_from_ending():
+    scheduler = make_scheduler(4 * 1024, 1024)
+    for name in "ab":
+        add(scheduler, name, 1024)
+    steps(scheduler, 4)
+    add(scheduler, "c", 128)
+    assert steps(scheduler, 3)["c"] == 128
+    for token in range(2, 200):
+        if "c" not in scheduler.area.queues:
+            add(scheduler, "c", 128, token, max_tokens=2)
+        step(scheduler)
+    assert (scheduler.area.queues.keys() <= {"c"}, scheduler.area.pauses) == (True, 0)
+
+
+def test_a_borrower_that_is_held_back_gives_way_to_its_lender():
+    scheduler = make_scheduler(1024, 1024, budget=2 * QUANTUM)
+    lender = add(scheduler, "a", 1024)
+    step(scheduler)
+    add(scheduler, "b", 1, max_tokens=200)
+    add(scheduler, "c", 1024)
+    steps(scheduler, 400)
+    assert not lender.pending
+
+
 def test_two_long_sequences_that_do_not_fit_together_do_not_keep_undoing_each_other():
     scheduler = make_scheduler(1024, 1024)
     for name in "ab":

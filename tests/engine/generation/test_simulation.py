@@ -105,7 +105,9 @@ def test_pages_are_conserved_scopes_hold_nobody_starves_and_every_request_ends_o
         seen += simulation.seen + Counter(pause=simulation.area.pauses, restore=simulation.tier.restored)
     # The run proves little unless it met each of these often.
     events = ["failed step", "shared read", "hit", "cancelled running", "cancelled waiting", "full pool"]
-    assert all(seen[event] > 15 for event in [*events, "pause", "restore", "a newcomer waited"]), seen
+    assert all(
+        seen[event] > 15 for event in [*events, "pause", "borrowed", "restore", "a newcomer waited"]
+    ), seen
 
 
 @pytest.mark.parametrize("working", [12, 24])
@@ -185,8 +187,9 @@ def test_a_repeat_hits_if_it_arrives_within_the_ttl_however_long_it_waits(tenant
     simulation = Simulation(0, working=12)
     simulation.pool.set_tenants([replace(each, cache_ttl=10) for each in TENANTS], 0)
     simulation.run(simulation.submit(tenant, [[2] * 17], 0))
-    simulation.now += idle
+    simulation.now += idle - 1
     simulation.submit("a", [[3] * 40], 8)
+    simulation.step()
     (repeat,) = simulation.submit(tenant, [[2] * 17], 0)
     simulation.step()
     assert not repeat.lease

@@ -36,6 +36,7 @@ class PagePool:
         self.pages = Pages(partition.total, zero, is_retained=self.retention.__contains__)
         self.disk = disk
         self.shared = SharedPages([], page_size)
+        self._reserved = 0
         self._unreserved: Counter[str] = Counter()  # by tenant: what its leases may yet ask for
         self._coming: Counter[bytes] = Counter()  # keys that leases are computing or restoring
         self._tenants: dict[str, TenantPolicy] = {}
@@ -58,8 +59,11 @@ class PagePool:
             elif key not in self.pages.index:
                 break
 
-    def lease(self, claim: Claim, tokens: int) -> Lease | Wait | NoRoom:
-        """Reserve the pages for the sequence's first `tokens` tokens."""
+    def lease(self, claim: Claim, tokens: int, *, may_borrow: bool = False) -> Lease | Wait | NoRoom:
+        """Reserve the pages for the sequence's first `tokens` tokens.
+
+        To borrow is to take pages that others have reserved and not reached. It leaves them half.
+        """
         hits = self._find(claim)
         if isinstance(hits, Wait):
             return hits
@@ -70,14 +74,18 @@ class PagePool:
         own = self.pages.in_use[tenant] + self._unreserved[tenant]
         if own + most - at_no_cost > self.partition.tenant_working:
             return Wait.FOR_OWN_REQUESTS
-        if wanted - at_no_cost > self._room:
-            return NoRoom(wanted - at_no_cost - self._room)
+        needed = wanted - at_no_cost
+        must_borrow = needed > self._room
+        if must_borrow and not (may_borrow and 2 * needed <= self._room + self._reserved):
+            return NoRoom(needed - self._room)
 
         lease = Lease(claim)
         lease.cached_tokens, lease.published = len(hits) * size, len(hits)
         self._set_aside(lease, reserved=wanted - len(hits) + hits.count(None), unreserved=most - wanted)
         for page in hits:
             lease.pages.append(self.pages.hold(page, leases=1) if page else self._new_page(lease))
+        if must_borrow:  # at once, so that a borrower never waits for a lender
+            self.extend(lease, tokens)
         on_disk = [position for position, page in enumerate(hits) if page is None]
         missing = range(len(hits), len(claim.ids) // size)
         lease.coming = {claim.key(position, size) for position in (*on_disk, *missing)}
@@ -94,6 +102,14 @@ class PagePool:
         if more > 0:
             self._set_aside(lease, reserved=more, unreserved=-more)
         return True
+
+    def reach(self, lease: Lease) -> int:
+        """For how many tokens it can have pages now: fewer than it reserved, while some are borrowed."""
+        unpinned = self.partition.pinned - len(
+            self.pages.pinned
+        )  # makes up for a dropped prefix still in use
+        unused = max(0, self._room + self._reserved + unpinned)
+        return (len(lease.pages) + min(lease.reserved, unused)) * self.page_size
 
     def extend(self, lease: Lease, tokens: int) -> list[int]:
         """The numbers of the pages for the sequence's first `tokens` tokens."""
@@ -222,6 +238,7 @@ class PagePool:
     def _set_aside(self, lease: Lease, *, reserved: int, unreserved: int = 0) -> None:
         tenant = lease.claim.tenant.name
         lease.reserved += reserved
+        self._reserved += reserved
         lease.unreserved += unreserved
         self.pages.charge(tenant, reserved)
         self._unreserved[tenant] += unreserved

@@ -117,12 +117,12 @@ class Scheduler:
         turns = tokens - min(tokens // 2, sum(prompt.pending for prompt in prompts))
         left = tokens
         for sequence in streams[:turns] + prompts:
-            if left and sequence.lease:
+            if not (left and (lease := sequence.lease)):
+                break
+            if count := min(left, sequence.pending, self._pool.reach(lease) - sequence.computed):
                 if sequence.cached_tokens is None:
-                    sequence.cached_tokens = sequence.lease.cached_tokens
-                count, sequence.last_step = min(left, sequence.pending), self.area.step
-                plan.append(
-                    Work(sequence, count, self._pool.extend(sequence.lease, sequence.computed + count))
-                )
+                    sequence.cached_tokens = lease.cached_tokens
+                sequence.last_step = self.area.step
+                plan.append(Work(sequence, count, self._pool.extend(lease, sequence.computed + count)))
                 left -= count
         return tokens - left

@@ -2,9 +2,10 @@
 
 A tenant that has work and can't run any of it is *stopped*, and stands in one line with the others that are.
 The first in line gets a *turn*: its oldest sequence runs, and can't be paused, until it has its prompt and
-TURN more tokens. To make room for that, any sequence that is not in a turn may be paused. If that wouldn't
-be enough, only those in a turn run, and every other tenant joins the line. So each other tenant has at most
-one turn before a new request starts, and a paused sequence gains TURN tokens each time that it comes round.
+TURN more tokens. A short one borrows pages that long prompts have yet to reach. Otherwise any sequence that
+is not in a turn may be paused for it. If that wouldn't be enough, only those in a turn run, and every other
+tenant joins the line. So each other tenant has at most one turn before a new request starts, and a paused
+sequence gains TURN tokens each time that it comes round.
 
 A paused sequence gives up its pages, and later computes them again, to the same bits.
 """
@@ -142,13 +143,18 @@ class WorkingArea:
             self._put_back(sequence)
         while sequence.lease and not self._pool.reserve(sequence.lease, len(sequence.ids)):
             self._pause(self._next_to_pause() or sequence)
+        # If it has lent its pages and nobody can be paused, the borrower's turn will soon be over.
+        while sequence.lease and self._pool.reach(sequence.lease) <= sequence.computed:
+            if (other := self._next_to_pause()) is None:
+                break
+            self._pause(other)
 
     def _give_turn(self, queue: TenantQueue) -> bool:
         """False if it has to wait for the turns of others to end."""
         if queue.running:
             self._begin_turn(queue)
         while not queue.running and queue.waiting and queue.due <= self.step:
-            match self._start_next(queue):
+            match self._start_next(queue, may_borrow=True):
                 case Wait():
                     break
                 case NoRoom(pages):
@@ -165,12 +171,11 @@ class WorkingArea:
                 return refusal
         return None
 
-    def _start_next(self, queue: TenantQueue) -> Wait | NoRoom | None:
+    def _start_next(self, queue: TenantQueue, *, may_borrow: bool = False) -> Wait | NoRoom | None:
         sequence = queue.waiting[0]
+        tokens = min(len(sequence.ids) + TURN, sequence.claim.most_tokens)
         try:
-            lease = self._pool.lease(
-                sequence.claim, min(len(sequence.ids) + TURN, sequence.claim.most_tokens)
-            )
+            lease = self._pool.lease(sequence.claim, tokens, may_borrow=may_borrow)
         except RuntimeError as error:
             self._on_fault(sequence, error)
             return None
