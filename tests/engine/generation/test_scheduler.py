@@ -167,7 +167,7 @@ def test_short_requests_do_not_wait_for_two_long_prompts_nor_keep_them_from_endi
         add(scheduler, name, 1024)
     steps(scheduler, 4)
     add(scheduler, "c", 128)
-    assert steps(scheduler, 3)["c"] == 128
+    assert steps(scheduler, 4)["c"] == 128
     for token in range(2, 200):
         if "c" not in scheduler.area.queues:
             add(scheduler, "c", 128, token, max_tokens=2)

@@ -187,6 +187,7 @@ def test_a_repeat_hits_if_it_arrives_within_the_ttl_however_long_it_waits(tenant
     simulation = Simulation(0, working=12)
     simulation.pool.set_tenants([replace(each, cache_ttl=10) for each in TENANTS], 0)
     simulation.run(simulation.submit(tenant, [[2] * 17], 0))
+    simulation.disk.work(simulation.random, 100)
     simulation.now += idle - 1
     simulation.submit("a", [[3] * 40], 8)
     simulation.step()
