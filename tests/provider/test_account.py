@@ -13,9 +13,9 @@ from partywall.provider.account import Account
 class Senders:
     """Each request holds its seat until `go_on`."""
 
-    def __init__(self):
+    def __init__(self, concurrency=4):
         link = Link("http://127.0.0.1", {}, 1, keep_alive=0)  # never opened
-        self.account = Account(link, window=100, concurrency=4, max_queue=99, alert=print)
+        self.account = Account(link, window=100, concurrency=concurrency, max_queue=99, alert=print)
         self.go_on, self.sent, self.tasks = asyncio.Event(), [], []
 
     async def send(self, name, count=1):
@@ -35,6 +35,14 @@ class Senders:
 @pytest.fixture
 async def senders():
     yield (senders := Senders())
+    await senders.outcomes()
+
+
+async def test_two_tenants_together_leave_a_seat_for_one_that_has_none():
+    senders = Senders(concurrency=8)
+    for name, count in (("acme", 9), ("globex", 9), ("initech", 2)):
+        await senders.send(name, count)
+    assert senders.sent == ["acme"] * 6 + ["globex", "initech"]
     await senders.outcomes()
 
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 from partywall.core.admission import Backlog
 from partywall.core.backend import Load
 from partywall.core.errors import Unavailable, UpstreamTimeout
-from partywall.core.queueing import FairQueue
+from partywall.core.queueing import FairQueue, seats_for
 from partywall.core.scope import PROBE_TENANT, Scope
 from partywall.link import Failure, Final, Link
 from partywall.provider.failures import AccountFault, explain, not_verified, retry_after
@@ -115,7 +115,8 @@ class Account:
 
     def _take(self, tenant: str) -> str | None:
         # A probe is timed, so it never waits for tenants.
-        is_full = self._running >= self._concurrency and tenant != PROBE_TENANT.name
+        seats = seats_for(self._seats[tenant], self._concurrency)
+        is_full = self._running >= seats and tenant != PROBE_TENANT.name
         if is_full or self._seats[tenant] >= ceil(SEAT_SHARE * self._concurrency):
             return None
         self._running += 1
