@@ -17,7 +17,7 @@ from zlib import crc32
 
 from partywall.core.partition import Partition
 from partywall.core.prefixes import SharedPages, SharedPrefix
-from partywall.core.ranking import Eviction
+from partywall.core.retention import Eviction
 from partywall.core.scope import Narrowing, Scope, TenantPolicy, derive_scope
 from partywall.engine.cache.lease import Claim, Lease
 from partywall.engine.cache.pool import PagePool

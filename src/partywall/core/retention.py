@@ -1,76 +1,103 @@
-"""Which idle pages are kept: each tenant's own LRU and TTL, or one LRU over all of them."""
+"""Which pages are kept: each tenant's best within its allowance, or the best of everyone's."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Generic, Literal, TypeVar
+
+from sortedcontainers import SortedKeyList
 
 Eviction = Literal["reserved", "pooled"]
 PageT = TypeVar("PageT", bound=Hashable)
+Rank = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Kept(Generic[PageT]):
+    page: PageT = field(repr=False)
+    tenant: str
+    rank: Rank  # the lowest is evicted first
+    expiry: float
+
+
+class _Holding(Generic[PageT]):
+    def __init__(self) -> None:
+        self.by_rank: SortedKeyList[Kept[PageT], Rank] = SortedKeyList(key=attrgetter("rank"))
+        self.by_expiry: SortedKeyList[Kept[PageT], Rank] = SortedKeyList(key=attrgetter("expiry", "rank"))
 
 
 class Retention(Generic[PageT]):
-    """Methods that evict return the pages that the caller must now free.
+    """An LRU whose order the caller gives, so that what stays doesn't depend on when each page was put.
 
-    `reserved` evicts a tenant's pages only to make room for its own. `pooled` evicts the oldest of
-    anyone's, which shows each tenant how busy the others are.
+    Methods that evict return what the caller must now free. `reserved` evicts a tenant's pages only to make
+    room for its own. `pooled` evicts the lowest of anyone's, which shows each tenant how busy the others are.
     """
 
-    def __init__(self, capacity: int, eviction: Eviction) -> None:
-        self._capacity = capacity
-        self._pooled = eviction == "pooled"
-        self._expiries: dict[str, OrderedDict[PageT, float]] = {}  # by tenant, oldest first
-        self._tenants: OrderedDict[PageT, str] = OrderedDict()  # every page, oldest first
+    def __init__(self, capacity: int, eviction: Eviction = "reserved") -> None:
+        self.capacity = capacity
         self.allowances: Mapping[str, int] = {}
+        self._pooled = eviction == "pooled"
+        self._kept: dict[PageT, Kept[PageT]] = {}
+        self._holdings: dict[str, _Holding[PageT]] = {}
+        self._by_rank: SortedKeyList[Kept[PageT], Rank] = SortedKeyList(key=attrgetter("rank"))
 
     def __len__(self) -> int:
-        return len(self._tenants)
+        return len(self._kept)
 
     def __contains__(self, page: PageT) -> bool:
-        return page in self._tenants
+        return page in self._kept
+
+    def get(self, page: PageT) -> Kept[PageT] | None:
+        return self._kept.get(page)
 
     def counts(self) -> dict[str, int]:
-        return {tenant: len(pages) for tenant, pages in self._expiries.items()}
+        return {tenant: len(holding.by_rank) for tenant, holding in self._holdings.items()}
 
-    def set_allowances(self, allowances: Mapping[str, int]) -> list[PageT]:
+    def set_allowances(self, allowances: Mapping[str, int]) -> list[Kept[PageT]]:
         """A tenant that is not named keeps nothing."""
         self.allowances = allowances
-        return [page for tenant in list(self._expiries) for page in self._trim(tenant)]
+        return [kept for tenant in list(self._holdings) for kept in self.trim(tenant)]
 
-    def keep(self, tenant: str, pages: Iterable[PageT], expiry: float) -> list[PageT]:
-        """Retain the pages of one sequence, given first to last."""
-        # The last page ages first, since a page is useless without those before it.
-        for page in reversed(list(pages)):
-            self._expiries.setdefault(tenant, OrderedDict())[page] = expiry
-            self._tenants[page] = tenant
-        return self._trim(tenant) + self.resize(self._capacity)
+    def put(self, page: PageT, tenant: str, rank: Rank, expiry: float) -> None:
+        """Retain a page until the next `trim`, at least. One that is kept already never loses rank."""
+        if page in self._kept:
+            rank = max(rank, self.take(page).rank)
+        if tenant not in self._holdings:
+            self._holdings[tenant] = _Holding()
+        kept = self._kept[page] = Kept(page, tenant, rank, expiry)
+        for order in self._orders(tenant):
+            order.add(kept)
 
-    def resize(self, capacity: int) -> list[PageT]:
-        self._capacity = capacity
-        return [self.take(next(iter(self._tenants))) for _ in range(len(self._tenants) - capacity)]
-
-    def take(self, page: PageT) -> PageT:
+    def take(self, page: PageT) -> Kept[PageT]:
         """Stop retaining a page."""
-        tenant = self._tenants.pop(page)
-        del self._expiries[tenant][page]
-        if not self._expiries[tenant]:
-            del self._expiries[tenant]
-        return page
+        kept = self._kept.pop(page)
+        for order in self._orders(kept.tenant):
+            order.remove(kept)
+        if not self._holdings[kept.tenant].by_rank:
+            del self._holdings[kept.tenant]
+        return kept
 
-    def expire(self, now: float, tenant: str | None = None) -> list[PageT]:
+    def trim(self, tenant: str) -> list[Kept[PageT]]:
+        """Evict what is over the tenant's allowance, and then over the capacity, lowest first."""
+        evicted = []
+        if (holding := self._holdings.get(tenant)) and not (self._pooled and tenant in self.allowances):
+            excess = len(holding.by_rank) - self.allowances.get(tenant, 0)
+            evicted = [self.take(holding.by_rank[0].page) for _ in range(excess)]
+        return evicted + [self.take(self._by_rank[0].page) for _ in range(len(self) - self.capacity)]
+
+    def expire(self, now: float, tenant: str | None = None) -> list[Kept[PageT]]:
         """Evict what has outlived its TTL: one tenant's, or everyone's."""
         evicted = []
-        for name in list(self._expiries) if tenant is None else [tenant]:
-            pages = self._expiries.get(name)
-            while pages and next(iter(pages.values())) <= now:
-                evicted.append(self.take(next(iter(pages))))
+        for name in list(self._holdings) if tenant is None else [tenant]:
+            while (holding := self._holdings.get(name)) and holding.by_expiry[0].expiry <= now:
+                evicted.append(self.take(holding.by_expiry[0].page))
         return evicted
 
-    def drop(self, tenant: str) -> list[PageT]:
-        return [self.take(page) for page in list(self._expiries.get(tenant, ()))]
+    def drop(self, tenant: str) -> list[Kept[PageT]]:
+        """Evict all of a tenant's, lowest first."""
+        holding = self._holdings.get(tenant)
+        return [self.take(kept.page) for kept in list(holding.by_rank)] if holding else []
 
-    def _trim(self, tenant: str) -> list[PageT]:
-        pages = self._expiries.get(tenant, OrderedDict())
-        excess = len(pages) - self.allowances.get(tenant, 0)
-        if self._pooled and tenant in self.allowances:
-            excess = 0
-        return [self.take(next(iter(pages))) for _ in range(excess)]
+    def _orders(self, tenant: str) -> list["SortedKeyList[Kept[PageT], Rank]"]:
+        holding = self._holdings[tenant]
+        return [holding.by_rank, holding.by_expiry, self._by_rank]

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 
-from partywall.core.retention import Eviction, Retention
+from partywall.core.retention import Eviction, Kept, Retention
 from partywall.core.salt import Demand, Salt
 from partywall.vllm_plugin.claims import BlockClaim
 
@@ -20,6 +21,7 @@ class Allowances:
         self._pages = pages
         self._page_size = page_size
         self._retention: Retention[bytes] = Retention(pages, eviction)
+        self._uses = count()
         self._demand = Demand(0, 0)
         self._requested: dict[str, int | None] = {}
         self._ttls: dict[str, float] = {}
@@ -42,20 +44,22 @@ class Allowances:
 
     def keep(self, tenant: str, keys: Sequence[bytes], now: float) -> list[bytes]:
         """Retain the private pages of one request, given first to last."""
-        for key in keys:
-            if key in self._retention:
-                self._retention.take(key)
+        use = next(self._uses)
+        for position, key in enumerate(keys):
+            self._retention.put(
+                key, tenant, (use, -position), now
+            )  # a page is useless without those before it
         expired = []
-        if len(self._retention) + len(keys) > self._pages:  # above all, those of tenants that are gone
+        if len(self._retention) > self._pages:  # above all, those of tenants that are gone
             for name in self._retention.counts():
                 expired += self._expire(name, self._first_arrival(name, now))
-        return expired + self._retention.keep(tenant, keys, now)
+        return expired + _keys(self._retention.trim(tenant))
 
     def _first_arrival(self, tenant: str, now: float) -> float:
         return next((claim.arrived for claim in self._claims.get(tenant, ())), now)
 
     def _expire(self, tenant: str, now: float) -> list[bytes]:
-        return self._retention.expire(now - self._ttls.get(tenant, 0), tenant)
+        return _keys(self._retention.expire(now - self._ttls.get(tenant, 0), tenant))
 
     def _learn_ttl(self, tenant: str, ttl: float, now: float) -> list[bytes]:
         if not ttl or ttl == self._ttls.get(tenant):
@@ -71,7 +75,7 @@ class Allowances:
             return []
         self._demand = salt.demand
         self._requested[tenant] = salt.cache_tokens
-        return self._retention.set_allowances(self._divide())
+        return _keys(self._retention.set_allowances(self._divide()))
 
     def _divide(self) -> dict[str, int]:
         # Verification's allowance never shrinks with the tenants': a replica that can't hit is taken out.
@@ -86,3 +90,7 @@ class Allowances:
             tenant: set_aside if tenant == _VERIFICATION else allowance[size]
             for tenant, size in self._requested.items()
         }
+
+
+def _keys(evicted: Sequence[Kept[bytes]]) -> list[bytes]:
+    return [kept.page for kept in evicted]

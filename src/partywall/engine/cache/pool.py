@@ -8,7 +8,7 @@ from math import inf
 
 from partywall.core.partition import Partition, divide, pages_for
 from partywall.core.prefixes import SharedPages
-from partywall.core.ranking import Eviction, Kept, Retention
+from partywall.core.retention import Eviction, Kept, Retention
 from partywall.core.scope import TenantPolicy
 from partywall.engine.cache.lease import Claim, Lease, NoRoom, Page, Wait
 from partywall.engine.cache.pages import Pages

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Protocol
 
 from partywall.core.partition import divide
-from partywall.core.ranking import Kept, Rank, Retention
+from partywall.core.retention import Kept, Rank, Retention
 from partywall.core.scope import Scope, TenantPolicy
 from partywall.engine.cache.lease import Page
 
