@@ -89,6 +89,17 @@ async def test_a_slow_prefix_holds_up_only_the_erasure_of_its_own_audience(opera
     assert slow.texts == []
 
 
+async def test_a_removal_is_not_confirmed_while_the_prefix_is_being_computed(operator):
+    slow = await operator.serve("slow")
+    await operator.add("slow", "slow", wait=0)
+    await slow.computing.wait()
+    assert not (await asyncio.to_thread(operator.operations.prefixes.remove, "slow", 0)).confirmed
+    slow.go_on.set()
+    await operator.add("slow", "brief", wait=0)  # which the server may never see
+    assert (await asyncio.to_thread(operator.operations.prefixes.remove, "brief")).confirmed
+    assert slow.texts == []
+
+
 async def test_a_prefix_that_fails_is_reported_and_takes_no_other_with_it(operator):
     await operator.serve("new")
     await operator.add("new", "first")

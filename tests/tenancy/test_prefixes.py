@@ -41,16 +41,28 @@ def test_their_number_and_size_are_limited(any_store, monkeypatch, limit, value)
         put(any_store, "c", size=1000)
 
 
-async def test_a_directory_follows_additions_replacements_and_removals(store):
+async def test_a_directory_follows_additions_replacements_and_removals(any_store):
+    store = any_store
     put(store, "a")
     put(store, "b")
     directory = Directory(store)
     put(store, "c")
     put(store, "a", size=1)
-    store.remove_prefix("b")
+    removal = store.remove_prefix("b")
     await directory.refresh()
+    store.add_tenant("later")
+    await directory.refresh()
+    assert removal == ("m", directory.prefix_revision)
     assert list(directory.prefixes) == store.prefixes()
     assert [prefix.name for prefix in directory.prefixes] == ["c", "a"]
+
+
+@pytest.mark.parametrize("setting", ["cache_tokens", "disk_tokens"])
+def test_the_store_knows_whether_any_allowance_is_set(any_store, setting):
+    any_store.add_tenant("auto")
+    assert not any_store.has_set_allowances()
+    any_store.add_tenant("greedy", **{setting: 10**12})
+    assert any_store.has_set_allowances()
 
 
 @pytest.fixture(scope="module")

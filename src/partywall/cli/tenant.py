@@ -60,7 +60,7 @@ def add(
     settings = _settings(locals())
     with open_operations(data_dir, config) as operations:
         print(operations.add_tenant(name, settings).key, flush=True)
-        print_warnings(operations.allowance_warnings(settings))
+        print_warnings(operations.allowance_warnings())
 
 
 @app.command("list")
@@ -92,7 +92,7 @@ def set_tenant(
         raise SetupError("give a setting to change, such as --rpm 600")
     with open_operations(data_dir, config) as operations:
         print_table([operations.set_tenant(name, settings)])
-        print_warnings(operations.allowance_warnings(settings))
+        print_warnings(operations.allowance_warnings())
 
 
 @app.command()

@@ -9,7 +9,7 @@ from partywall.config.provider import ProviderConfig
 from partywall.core.admission import Admitted, Capacity
 from partywall.core.backend import Load
 from partywall.core.conversation import Conversation, JsonOutput, Message
-from partywall.core.errors import PartywallError
+from partywall.core.errors import InvalidRequest, PartywallError
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Usage
 from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEmbedding
@@ -126,8 +126,12 @@ class HostedChats(Hosted):
             if name not in self._shared:
                 try:
                     self._shared[name] = await self._clearance.remember(name, partial(self._warm, prefix))
-                except (PartywallError, OverBudget) as error:
+                except OverBudget:
+                    log.warning("a shared prefix was not sent to %s: raise verify_tokens", self._config.url)
+                except PartywallError as error:
                     log.warning("a shared prefix could not be sent to %s. %s", self._config.url, error)
+                    if not isinstance(error, InvalidRequest):
+                        return  # in an outage, each of the rest would take all of `start_timeout` too
 
     def shared_tokens(self, prefix: MessagePrefix) -> int | None:
         if self._config.field:  # which keeps apart all of a prompt

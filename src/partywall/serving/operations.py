@@ -69,9 +69,9 @@ class Operations:
     def set_tenant(self, name: str, settings: Mapping[str, Any]) -> Record:
         return self._store.set_tenant(name, **settings).describe()
 
-    def allowance_warnings(self, settings: Mapping[str, Any]) -> list[str]:
-        """After a change with these settings. A pool is known from its last server, or from the file."""
-        if not (settings.get("cache_tokens") or settings.get("disk_tokens")):
+    def allowance_warnings(self) -> list[str]:
+        """A pool is known from its last server, or from the file."""
+        if not self._store.has_set_allowances():
             return []
         servers = read_reports(self._store).latest.values()
         known = [(model, report.spaces) for models in servers for model, report in models.items()]

@@ -41,6 +41,7 @@ class Tender:
         self._tenancy = tenancy
         self._config_file = config_file and str(config_file.absolute())
         self._policies: Sequence[TenantPolicy] | None = None  # as the backend was last told
+        self._prefix_revision = 0  # likewise
         self._spaces: dict[str, int] = {}  # the tokens that each kind of allowance divides
         self._warned: Set[str] = set()
         self._report: ModelReport | None = None
@@ -81,7 +82,11 @@ class Tender:
 
     async def tell_prefixes(self) -> bool:
         """Returns whether they had changed."""
-        return bool(self.prefixes and await self.prefixes.update(self._tenancy.directory.prefixes))
+        directory = self._tenancy.directory
+        revision = directory.prefix_revision  # before the wait, in which more changes may come
+        changed = bool(self.prefixes and await self.prefixes.update(directory.prefixes))
+        self._prefix_revision = revision
+        return changed
 
     async def run(self, on_tended: Callable[[], None]) -> None:
         """Runs for ever."""
@@ -104,6 +109,7 @@ class Tender:
             room=prefixes.room if prefixes else 0,
             taken_by_file=prefixes.taken_by_file() if prefixes else {},
             prefixes=prefixes.reports() if prefixes else {},
+            prefix_revision=self._prefix_revision,
             spaces=self._spaces,
             has_disk=self._disk is not None,
         )

@@ -49,6 +49,7 @@ class Directory:
         self._keys: dict[bytes, Key] = {}
         self._used: set[str] = set()
         self.prefixes: Sequence[StoredPrefix] = ()  # oldest first. It is replaced, never changed
+        self.prefix_revision = 0  # `prefixes` has every addition and removal up to this one
         self._hurry = asyncio.Event()
         self._next_poll = asyncio.Event()  # set when a poll that has yet to begin is over
         if changes := store.changes_since(0):
@@ -123,12 +124,13 @@ class Directory:
         if changes.revision < self._revision:
             self._tenants.clear()
             self._keys.clear()
-            self.prefixes = ()
+            self.prefixes, self.prefix_revision = (), 0
         self._revision = changes.revision
         self._tenants |= {tenant.name: tenant for tenant in changes.tenants}
         self._keys |= {key.digest: key for key in changes.keys}
         unchanged = changes.prefix_names - {prefix.name for prefix in changes.prefixes}
         self.prefixes = (*(each for each in self.prefixes if each.name in unchanged), *changes.prefixes)
+        self.prefix_revision = changes.prefix_revision or self.prefix_revision
 
     def _valid(self, digest: bytes) -> Key:
         key = self._keys.get(digest)

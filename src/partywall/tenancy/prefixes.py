@@ -9,7 +9,7 @@ from sqlalchemy import Connection, func, select
 
 from partywall.core.errors import InvalidRequest
 from partywall.tenancy.database import as_dict
-from partywall.tenancy.schema import prefixes, tenants
+from partywall.tenancy.schema import audit_log, prefixes, tenants
 
 MAX_PREFIXES = 4096
 MAX_PREFIX_BYTES = 2**20
@@ -51,6 +51,17 @@ def revisions(connection: Connection) -> dict[str, int]:
     }
 
 
+def last_change(connection: Connection, since: int) -> int:
+    """The revision of the last addition or removal after `since`, or 0. A removal leaves only a log line."""
+    revision, is_change = audit_log.c.revision, audit_log.c.action.in_(["prefix.add", "prefix.remove"])
+    return connection.scalar(select(func.max(revision)).where(revision > since, is_change)) or 0
+
+
+def model_of(connection: Connection, name: str) -> str | None:
+    model: str | None = connection.scalar(select(prefixes.c.model).where(prefixes.c.name == name))
+    return model
+
+
 def write(connection: Connection, prefix: StoredPrefix) -> None:
     """It takes the place of any of its name."""
     delete(connection, [prefix.name])
@@ -65,8 +76,8 @@ def write(connection: Connection, prefix: StoredPrefix) -> None:
     connection.execute(prefixes.insert(), row | {"size": size})
 
 
-def delete(connection: Connection, names: Collection[str]) -> int:
-    return connection.execute(prefixes.delete().where(prefixes.c.name.in_(names))).rowcount
+def delete(connection: Connection, names: Collection[str]) -> None:
+    connection.execute(prefixes.delete().where(prefixes.c.name.in_(names)))
 
 
 def erased_readers(connection: Connection) -> list[str]:

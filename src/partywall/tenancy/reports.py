@@ -24,7 +24,7 @@ class PrefixReport(BaseModel):
     role: str | None
     audience: list[str] | None  # only of the config file's: the store has the others'
     tokens: int
-    shared: int | None  # None if a provider gave no count
+    shared: int | None  # None if a provider could not be sent it
     problem: str | None  # why it is not in effect
 
 
@@ -40,6 +40,7 @@ class ModelReport(BaseModel):
     room: int = 0  # in tokens
     taken_by_file: dict[str, int] = {}  # tokens, by a short hash of each page that the file declares
     prefixes: dict[str, PrefixReport] = {}
+    prefix_revision: int = 0  # the backend has followed every addition and removal up to this one
     spaces: dict[str, int] = {}  # the tokens that `cache_tokens` and `disk_tokens` divide, where they do
     has_disk: bool = False
 

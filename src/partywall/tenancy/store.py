@@ -54,6 +54,7 @@ class Changes:
     keys: list[Key]
     prefixes: list[StoredPrefix]
     prefix_names: frozenset[str]  # of all that there are, since one that is removed leaves no row
+    prefix_revision: int  # of the last prefix that was added or removed; 0 if none was
 
 
 class Store:
@@ -201,14 +202,17 @@ class Store:
             change.detail |= {"audience": prefix.audience or "all", "replaced": prefix.name in known}
             return stored
 
-    def remove_prefix(self, name: str) -> None:
+    def remove_prefix(self, name: str) -> tuple[str, int]:
+        """Returns its model, and the revision of this change."""
         with self._change("prefix.remove", None) as change:
-            if not (is_name(name) and prefixes.delete(change.connection, [name])):
+            if not (is_name(name) and (model := prefixes.model_of(change.connection, name))):
                 raise NotFound(
                     "the store has no such prefix; `partywall prefix list` shows their names, "
                     "and which are in the config file"
                 )
+            prefixes.delete(change.connection, [name])
             change.detail["prefix"] = name
+            return model, change.revision
 
     def finish_erasures(self) -> None:
         """Does to the prefixes what an erasure by the first release has left undone."""
@@ -228,6 +232,15 @@ class Store:
         """Oldest first."""
         with self.database.read() as connection:
             return prefixes.read(connection)
+
+    def has_set_allowances(self) -> bool:
+        """Whether any tenant has a number for one. This is far quicker than reading them all."""
+        allowances = (
+            schema.tenants.c.settings["cache_tokens"],
+            schema.added_settings.c.settings["disk_tokens"],
+        )
+        with self.database.read() as connection:
+            return any(connection.scalar(select(func.max(each.as_float()))) for each in allowances)
 
     def note_uses(self, key_ids: Iterable[str]) -> None:
         keys = schema.keys
@@ -264,8 +277,9 @@ class Store:
             keys = [Key(*row) for row in connection.execute(_KEYS.where(schema.keys.c.revision > since))]
             rows = connection.execute(_TENANTS.where(schema.tenants.c.revision > since))
             tenants = [_tenant(row) for row in rows]
+            last = prefixes.last_change(connection, since)  # first, so that it claims no more than is read
             names = frozenset(prefixes.revisions(connection))
-            return Changes(revision, tenants, keys, prefixes.read(connection, since), names)
+            return Changes(revision, tenants, keys, prefixes.read(connection, since), names, last)
 
     def audit_log(self, tenant: str | None = None, limit: int = 1000) -> list[dict[str, Any]]:
         """The latest changes, oldest first."""

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.commands import command
 from tests.support.operated import at_once
+from tests.support.provider import Failing
 from tests.support.server import wait_for
 from tests.system.prefixes.calls import IN_FILE, add, cached, listed, stored_bytes, text
 from tests.system.providers.shapes import DECLARED
@@ -94,6 +95,18 @@ def test_the_api_reads_no_file_and_names_a_conflict(server):
     assert server.admin.delete("/admin/prefixes/explain").status_code == 404
 
 
+def test_a_token_id_of_any_size_is_refused(server):
+    refused = server.admin.post("/admin/prefixes", json={"name": "x", "model": "m", "tokens": [2**40] * 32})
+    assert (refused.status_code, "has a token id outside" in refused.text) == (400, True)
+
+
+def test_replacing_what_is_not_there_opens_nothing_to_all(server, tmp_path):
+    where = ["--data-dir", server.data_dir]
+    refused = add(tmp_path, where, "mistyped", text("a"), "--replace")
+    assert (refused.status, "no audience to keep" in refused.err, server.store.prefixes()) == (2, True, [])
+    assert add(tmp_path, where, "new", text("a"), "--replace", "--audience", "acme").status == 0
+
+
 def test_a_viewer_never_sees_the_text(server):
     post(server, "kept", text("v"), role="system")
     post(server, "refused", text("v", 400))
@@ -141,6 +154,24 @@ def test_a_provider_is_sent_a_new_prefix_before_the_marker(server, provider, tmp
     assert sent() == 0
 
 
+def test_a_prefix_that_the_provider_refuses_is_not_said_to_be_shared(server, provider):
+    provider.answer(Failing(400, text("r")))
+    added = post(server, "refused", text("r"), model="hosted", role="system").json()
+    assert "tokens are shared" not in added["servers"][0]
+    assert "the provider did not take it" in added["warnings"][0]
+    assert "the provider did not take it" in listed(["--data-dir", server.data_dir])["refused"]["status"]
+    assert "r-secret" not in server.output
+
+
+def test_a_provider_that_is_down_is_not_tried_with_every_prefix(server, provider):
+    provider.answer(*[Failing(401)] * 9)  # which, unlike a 503, is not tried again
+    for name in "xyz":
+        post(server, name, text(name), model="hosted", role="system")
+    sent = len(provider.requests)
+    provider.answer()
+    assert sent == 3
+
+
 def test_an_upstream_that_shares_nothing_says_so(server):
     added = post(server, "plain", "Good fences make good neighbours. " * 5, model="relay").json()
     assert (added["confirmed"], "shares none of it" in added["warnings"][0]) == (True, True)
@@ -159,4 +190,6 @@ def test_allowances_beyond_the_pool_are_warned_of(server):
         server.admin.patch("/admin/tenants/greedy", json={"cache_tokens": 6000}).json()
     )
     wait_for(lambda: "add up to 6000" in str(server.logged("alert")))
-    server.admin.post("/admin/tenants/greedy/erase")
+    assert "Tenants on auto that get 0: 3" in command("tenant", "add", "newcomer", *where).err
+    for name in ("greedy", "newcomer"):
+        server.admin.post(f"/admin/tenants/{name}/erase")

@@ -79,6 +79,33 @@ def test_raw_prompts_that_are_short_or_divided_otherwise(server):
     assert "truncated by 4 tokens" in ask(server, cut).json()["warnings"][0]
 
 
+def test_a_prefix_for_another_role_is_named(server):
+    assert explain(server, chat(IN_FILE, "m"), 0)["cause"] == "role"
+    assert explain(server, {"model": "declared", "prompt": DATED}, 0)["cause"] == "role"
+    for model in ("declared", "hosted"):
+        as_user = {"model": model, "messages": [{"role": "user", "content": DATED}]}
+        assert explain(server, as_user, 0)["cause"] == "role"
+        assert explain(server, chat("Other words.", model), 0)["cause"] == "other_text"
+
+
+def test_the_page_of_a_prompts_last_token_is_not_counted(server):
+    body = {"model": "m", "prompt": IN_FILE[:48], "cache_salt": secrets.token_hex()}
+    real = server.ask("acme", **body).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert ask(server, body).json()["shared_tokens"] == real == 32
+
+
+def test_a_difference_after_the_last_whole_page_is_said_to_cost_nothing(server):
+    late, early = ({"model": "m", "prompt": IN_FILE[:size] + "#"} for size in (48, 47))
+    assert "costs nothing" in explain(server, late, 0)["reason"]
+    assert "costs nothing" not in explain(server, early, 0)["reason"]
+
+
+def test_a_model_that_the_tenant_may_not_use_is_named(server):
+    server.add("confined", models=["m"])
+    assert "confined may not use the model declared" in ask(server, chat(DATED), "confined").text
+    server.admin.post("/admin/tenants/confined/erase")
+
+
 @pytest.mark.parametrize("system", [DATED, DATED.replace("05-01", "06-01")], ids=["same", "dated"])
 @pytest.mark.parametrize("api", PATHS)
 def test_what_it_says_is_shared_is_what_a_real_request_gets(server, tmp_path, api, system):

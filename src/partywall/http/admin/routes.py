@@ -90,7 +90,7 @@ def _add_tenant(operations: Operations, request: AdminRequest) -> Mapping[str, A
     if not isinstance(name, str):
         raise InvalidRequest("name: a string is required", param="name")
     key = operations.add_tenant(name, request.fields)
-    return operations.tenant(name) | asdict(key) | _warnings(operations, request)
+    return operations.tenant(name) | asdict(key) | _warnings(operations)
 
 
 def _list_tenants(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
@@ -99,11 +99,11 @@ def _list_tenants(operations: Operations, request: AdminRequest) -> Mapping[str,
 
 
 def _set_tenant(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
-    return operations.set_tenant(request.name, request.fields) | _warnings(operations, request)
+    return operations.set_tenant(request.name, request.fields) | _warnings(operations)
 
 
-def _warnings(operations: Operations, request: AdminRequest) -> dict[str, Any]:
-    warnings = operations.allowance_warnings(request.fields)
+def _warnings(operations: Operations) -> dict[str, Any]:
+    warnings = operations.allowance_warnings()
     return {"warnings": warnings} if warnings else {}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from partywall.config.models import PrefixConfig
 from partywall.core.conversation import Conversation, Message, Tool
 from partywall.core.prefixes import COUNTED_PAGE_TOKENS, SharedPrefix
 from partywall.core.relay import MessagePrefix
@@ -23,6 +24,7 @@ _WORD_TOKENS = 4
 _REASONS = {
     "not_in_effect": "the prefix is not in effect",
     "audience": "the tenant is not in the prefix's audience",
+    "role": "the request and the prefix begin in different roles; a prefix with none is for raw completions",
     "tool_order": "the request has the same tools, but they or their keys are in another order",
     "tools": "the request's tools are not the prefix's",
     "white_space": "the white space differs",
@@ -42,7 +44,7 @@ class Explanation:
     tokens: int
     matched_tokens: int  # at a provider all or none
     shared_tokens: int
-    cause: str | None  # None if the request gets all that there is to share
+    cause: str | None  # None if the request begins with all of it, and that is shared
     reason: str
     # Where the request leaves the prefix. All are None if it doesn't.
     before: str | None = None
@@ -73,14 +75,6 @@ def explain(
         match = _match_messages(prefix, declared.tokens, cast(Conversation, prompt.conversation))
     else:  # it could not be encoded
         match = _Match(0, 0)
-    differences = [match.cause] if match.cause else []
-    if (
-        match.cause
-        and prompt.conversation
-        and (of_tools := _tool_cause(declared, prompt.conversation, match.cause))
-    ):
-        # A template may lay the tools out after the text, which the request may have left already.
-        differences = [of_tools] if match.cause == "other_text" else [match.cause, of_tools]
 
     is_isolated = bool(model.config.provider and model.config.provider.field)
     most = 0 if is_isolated else report.shared if report and report.shared is not None else declared.tokens
@@ -91,10 +85,12 @@ def explain(
     }
     causes = [cause for cause, holds in blocking.items() if holds]
     shared = 0 if causes else min(match.shareable, most)
-    causes += differences
+    causes += _differences(declared, prompt.conversation, match)
     if not causes and not shared:
         causes.append("backend" if match.shareable else "short")
     reasons = [_REASONS[cause] + (f": {problem}" if cause == "not_in_effect" else "") for cause in causes]
+    if causes and shared and declared.tokens - shared < COUNTED_PAGE_TOKENS:
+        reasons.append("that costs nothing, since it is after the prefix's last whole page")
     parting = match.parting
     return Explanation(
         name=declared.name,
@@ -112,7 +108,8 @@ def explain(
 def _match_tokens(tokenizer: Tokenizer, prefix: SharedPrefix, tokens: Tokens) -> _Match:
     declared, sent = prefix.ids, tuple(tokens.ids[: len(prefix.ids) + 4 * SHOWN])
     count = common_length(declared, sent)
-    shareable = count // COUNTED_PAGE_TOKENS * COUNTED_PAGE_TOKENS
+    # A prompt's last token is always computed, since the reply begins from its logits.
+    shareable = min(count, len(tokens) - 1) // COUNTED_PAGE_TOKENS * COUNTED_PAGE_TOKENS
     if count == len(declared):
         return _Match(count, shareable)
     start, end = max(0, count - 2 * SHOWN), count + 4 * SHOWN
@@ -155,6 +152,25 @@ def _spell(tools: Sequence[Tool], messages: Sequence[Message]) -> str:
 
 def _definition(tool: Tool) -> dict[str, Any]:
     return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+
+
+def _differences(declared: Measured, conversation: Conversation | None, match: _Match) -> list[str]:
+    if not match.cause:
+        return []
+    if not match.shareable and declared.config and _roles_differ(declared.config, conversation):
+        return ["role"]
+    if conversation and (of_tools := _tool_cause(declared, conversation, match.cause)):
+        # A template may lay the tools out after the text, which the request may have left already.
+        return [of_tools] if match.cause == "other_text" else [match.cause, of_tools]
+    return [match.cause]
+
+
+def _roles_differ(config: PrefixConfig, conversation: Conversation | None) -> bool:
+    if config.tokens is not None or config.messages == []:  # which don't say how they begin
+        return False
+    ours = config.messages[0].role if config.messages else config.role
+    theirs = conversation.messages[0].role if conversation else None
+    return ours != theirs and {ours, theirs} != {"system", "developer"}
 
 
 def _tool_cause(declared: Measured, conversation: Conversation, cause: str) -> str | None:

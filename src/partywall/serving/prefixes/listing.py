@@ -10,6 +10,8 @@ from partywall.tenancy.reports import PrefixReport, Reports
 
 Row = dict[str, Any]
 
+NOT_SENT = "the provider did not take it, so it may share none; the server's log says why"
+
 
 def list_prefixes(
     stored: Sequence[StoredPrefix], reports: Reports, configs: Sequence[ModelConfig]
@@ -70,5 +72,6 @@ def _state(name: str, model: str, revision: int, reports: Reports) -> Row:
         )
         return {"shared": 0, "status": f"not shared: {cause}"}
     shared = min((prefix.shared for prefix in said if prefix.shared is not None), default=None)
-    status = "in effect, but the backend shares none of it" if shared == 0 else "in effect"
+    doubts = {0: ", but the backend shares none of it", None: f", but {NOT_SENT}"}
+    status = "in effect" + doubts.get(shared, "")
     return {"tokens": said[0].tokens, "shared": shared, "status": status}

@@ -1,18 +1,18 @@
 """What an operator can do to shared prefixes, for the commands and the admin API. Every call blocks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from partywall.config.models import ModelConfig, PrefixConfig
-from partywall.core.errors import InvalidRequest
+from partywall.core.errors import InvalidRequest, NotFound
 from partywall.core.prefixes import COUNTED_PAGE_TOKENS
 from partywall.serving.catalog import ServedModel
 from partywall.serving.prefixes.explaining import explain
 from partywall.serving.prefixes.finding import KnownModel, ModelFinder
-from partywall.serving.prefixes.listing import list_prefixes
+from partywall.serving.prefixes.listing import NOT_SENT, list_prefixes
 from partywall.serving.prefixes.rehearsal import Prompt
 from partywall.serving.prefixes.room import Measured, Room, Ruler
 from partywall.tenancy.prefixes import StoredPrefix, size_of
@@ -66,6 +66,13 @@ class PrefixOperations:
                     f"the prefix {name} already exists: give --replace (in the API, `replace`)",
                     param="name",
                 )
+            if replacing and not old and "audience" not in entry:
+                # A mistyped name, or a prefix that went with its audience, must not be opened to all.
+                raise NotFound(
+                    f"there is no prefix {name} to replace, and so no audience to keep: "
+                    "check the name, or give its audience and role",
+                    param="name",
+                )
             new = _declaration(name, model, entry, old)
             measured, room = self._fit(known, new, [each for each in stored if each is not old])
             try:
@@ -75,11 +82,8 @@ class PrefixOperations:
                 if not attempts_left:
                     raise
 
-        def is_current(served: str, report: ModelReport) -> bool:
-            found = report.prefixes.get(name)
-            return found.revision >= new.revision if found else served != model
-
         warnings = self._scrub() if old else []
+        is_current = _has_followed(new.revision, [model, old.model] if old else [model])
         confirmed, servers, more = _outcome(new, await_reports(self._store, is_current, wait), is_current)
         is_estimate = known.ruler.model.config.provider is not None
         if not measured.footprint:
@@ -99,14 +103,11 @@ class PrefixOperations:
         )
 
     def remove(self, name: str, wait: float = DEFAULT_WAIT) -> Removal:
-        self._store.remove_prefix(name)
+        model, revision = self._store.remove_prefix(name)
         warnings = self._scrub()
-        reports = await_reports(self._store, lambda _, report: name not in report.prefixes, wait)
-        done = {
-            server: all(name not in report.prefixes for report in models.values())
-            for server, models in reports.running.items()
-            if models
-        }
+        is_current = _has_followed(revision, [model])
+        reports = await_reports(self._store, is_current, wait)
+        done = {server: is_current(model, report) for server, report in reports.of(model).items()}
         servers = [f"server {server}: {'dropped' if done[server] else 'not dropped yet'}" for server in done]
         return Removal(name=name, confirmed=all(done.values()), servers=servers, warnings=warnings)
 
@@ -126,6 +127,8 @@ class PrefixOperations:
         finder = self._finder(reports)
         known = finder.find(model or _only_model(finder.names(), tenant), with_file=True)
         ruler, served = known.ruler, known.ruler.model
+        if not _may_use(tenant, served.name):
+            raise InvalidRequest(f"tenant {tenant.name} may not use the model {served.name}", param="model")
         prompt = render(served, tenant)
 
         of_file, warnings = ruler.of_file(), []
@@ -217,6 +220,11 @@ def _declaration(name: str, model: str, entry: Mapping[str, Any], old: StoredPre
     return declared
 
 
+def _has_followed(revision: int, models: Collection[str]) -> Callable[[str, ModelReport], bool]:
+    """By revision and not by name, since a report doesn't name a prefix that is still being computed."""
+    return lambda model, report: model not in models or report.prefix_revision >= revision
+
+
 def _outcome(
     prefix: StoredPrefix, reports: Reports, is_current: Callable[[str, ModelReport], bool]
 ) -> tuple[bool, list[str], list[str]]:
@@ -228,9 +236,11 @@ def _outcome(
             confirmed, state = False, "not in effect yet; `partywall prefix list` will show when it is"
         elif found.problem:
             confirmed, state = False, f"not shared: {found.problem}"
+        elif found.shared is None:
+            state = "in effect"
+            warnings.append(f"server {server}: {NOT_SENT}")
         else:
-            count = "an uncounted number of" if found.shared is None else found.shared
-            state = f"in effect; {count} tokens are shared"
+            state = f"in effect; {found.shared} tokens are shared"
             if found.shared == 0:
                 warnings.append(f"server {server}: the model's backend shares none of it (no P6)")
         servers.append(f"server {server}: {state}")
@@ -244,8 +254,12 @@ def _outcome(
     return confirmed, servers, warnings
 
 
+def _may_use(tenant: Tenant, model: str) -> bool:
+    return tenant.settings.models is None or model in tenant.settings.models
+
+
 def _only_model(names: Sequence[str], tenant: Tenant) -> str:
-    allowed = [name for name in names if tenant.settings.models is None or name in tenant.settings.models]
+    allowed = [name for name in names if _may_use(tenant, name)]
     if len(allowed) > 1:
         raise InvalidRequest(f"Name a model in the request: {', '.join(allowed)}.", param="model")
     return allowed[0] if allowed else ""

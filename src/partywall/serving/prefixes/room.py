@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from hashlib import sha256
 
 from pydantic import ValidationError
@@ -117,9 +117,9 @@ class Ruler:
         try:
             audience = "all" if stored.audience is None else stored.audience
             config = PrefixConfig.model_validate({**stored.content, "audience": audience})
-            measured = _measured(stored.name, stored.revision, config, self._encode(config))
-            misfit = _misfit(measured.prefix, self.model.backend.capacity)
-            return replace(measured, footprint={}, problem=f"it {misfit}") if misfit else measured
+            prefix = self._encode(config)
+            misfit = _misfit(prefix, self.model.backend.capacity)
+            return _measured(stored.name, stored.revision, config, prefix, misfit and f"it {misfit}")
         except ValidationError:
             problem = "a later release of partywall declared it in a form that this one doesn't know"
         except (SetupError, InvalidRequest, ValueError) as error:
@@ -165,14 +165,17 @@ def check_file(config: ModelConfig, prefixes: Sequence[Prefix], capacity: Capaci
             raise SetupError(f"{config.name}: the list of shared_prefixes doesn't fit: {refusal}")
 
 
-def _measured(name: str, revision: int, config: PrefixConfig, prefix: Prefix) -> Measured:
+def _measured(
+    name: str, revision: int, config: PrefixConfig, prefix: Prefix, problem: str | None = None
+) -> Measured:
     return Measured(
         name=name,
         revision=revision,
         config=config,
         prefix=prefix,
         tokens=_tokens(prefix),
-        footprint=_footprint(prefix),
+        footprint={} if problem else _footprint(prefix),  # an id may be too large to hash
+        problem=problem,
     )
 
 
