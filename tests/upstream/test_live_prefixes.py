@@ -1,6 +1,7 @@
 """What a gateway declares to its replicas, and what it says when they don't take it."""
 
 import asyncio
+from functools import partial
 
 import pytest
 from aiohttp import web
@@ -25,10 +26,12 @@ OLD, NEW, HUGE = (SharedPrefix(tuple(range(n, n + size))) for n, size in [(100, 
 class Plugged(StandIn):
     """Takes declarations with the plug-in's own code, into a pinned room of 8 pages."""
 
-    def __init__(self, tokenizer, secret):
-        super().__init__("vllm", tokenizer)
+    def __init__(self, tokenizer, secret, *faults):
+        super().__init__("vllm", tokenizer, *faults)
         self.secret, self.declared = secret, []
         self.before_a_declaration = None
+        self.before_a_prompt = None
+        self.declaration_status = 200
 
     async def start(self, boot=None):
         self.set_prefixes([OLD])  # those of its config file
@@ -42,8 +45,13 @@ class Plugged(StandIn):
     async def _generate(self, request):
         arguments, answer = (await request.json()).get("vllm_xargs"), {}
         if arguments is None:
+            meanwhile, self.before_a_prompt = self.before_a_prompt, None
+            if meanwhile:
+                await meanwhile()
             return await super()._generate(request)
         if arguments["partywall"] == "declare":
+            if self.declaration_status != 200:
+                return web.Response(status=self.declaration_status)
             self.declared.append(arguments)
             meanwhile, self.before_a_declaration = self.before_a_declaration, None
             if meanwhile:
@@ -60,8 +68,8 @@ class Plugged(StandIn):
 async def plugged(chat_tokenizer):
     started = []
 
-    async def start(secret=SECRET):
-        started.append(await Plugged(chat_tokenizer, secret).start())
+    async def start(secret=SECRET, *faults):
+        started.append(await Plugged(chat_tokenizer, secret, *faults).start())
         return started[-1]
 
     yield start
@@ -72,7 +80,7 @@ async def plugged(chat_tokenizer):
 @pytest.fixture
 def signing(gateway, monkeypatch):
     monkeypatch.setenv("PREFIX_SECRET", SECRET)
-    return lambda *replicas: gateway(*replicas, prefix_secret_env="PREFIX_SECRET")
+    return partial(gateway, prefix_secret_env="PREFIX_SECRET")
 
 
 def told(alerts):
@@ -115,6 +123,52 @@ async def test_a_gateway_that_another_overtakes_declares_again(plugged, signing,
     replica.before_a_declaration = lambda: second.set_prefixes([OLD])
     await first.set_prefixes([NEW])
     assert (replica.prefixes, alerts) == ([NEW], [])
+
+
+async def test_p6_returns_once_the_gateway_that_undid_a_change_has_caught_up(plugged, signing):
+    replica = await plugged()
+    current, lagging = await signing(replica), await signing(replica)
+    replica.before_a_prompt = lambda: lagging.set_prefixes([OLD])
+    await current.set_prefixes([NEW])
+    assert "P6" not in current.promises
+    await lagging.set_prefixes([NEW])
+    await current._supervisors[current.replicas[0]].recheck_prefixes()
+    assert "P6" in current.promises
+
+
+async def test_a_change_that_gets_lost_is_told_once_and_made_later(plugged, signing, alerts, monkeypatch):
+    monkeypatch.setattr(supervisor, "DECLARE_INTERVAL", 0.02)
+    replica = await plugged()
+    backend = await signing(replica)
+    replica.declaration_status = 503
+    for _ in range(2):
+        await backend.set_prefixes([NEW])
+    (message,) = told(alerts)
+    assert "may still have its old shared prefixes" in message
+    assert "HTTP 503" in message
+    assert "P6" not in backend.promises
+    replica.declaration_status = 200
+    await until(lambda: replica.prefixes == [NEW] and "P6" in backend.promises)
+
+
+async def test_a_list_too_long_for_a_proxy_keeps_no_replica_out(plugged, signing, alerts):
+    replica = await plugged()
+    backend = await signing(replica)
+    await replica.stop()
+    await until(lambda: not backend.ready)
+    replica.declaration_status = 413
+    await backend.set_prefixes([NEW])
+    await replica.start()
+    await until(lambda: backend.ready)
+    assert backend.promises == {"P1", "P2", "P5"}
+    assert "HTTP 413" in told(alerts)[0]
+
+
+async def test_a_replica_that_serves_unverified_drops_a_removed_prefix_too(plugged, signing):
+    replica = await plugged(SECRET, "never hits")
+    backend = await signing(replica, serve_inconclusive=True)
+    await backend.set_prefixes([])
+    assert (replica.prefixes, backend.promises) == ([], {"P5"})
 
 
 @pytest.mark.parametrize("is_seen", [True, False])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from partywall.core.declaration import STALE, Signer, spell_prefixes
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.scope import TenantPolicy, probe_scope
-from partywall.link import EngineReply, Failure, parse
+from partywall.link import EngineReply, Failure, Rejected, parse
 from partywall.upstream.dialect import Facts
 from partywall.upstream.probe import Prober
 from partywall.upstream.replica import PluginStatus, Replica
@@ -54,12 +54,16 @@ class PluginContact:
         self._alert = alert
         self._problem: str | None = None  # the last that was told
 
-    async def is_behind(self, facts: Facts, prefixes: Sequence[SharedPrefix]) -> bool:
-        """Whether it would take a declaration, and holds another."""
+    async def needs_confirming(self, facts: Facts, prefixes: Sequence[SharedPrefix]) -> bool:
+        """Whether it takes declarations, and holds another, or may be over its last problem."""
         if self._signer is None:
             return False
         status = await self._status(facts)
-        return bool(status.challenge) and status.declared != self._signer.fingerprint(_spell(prefixes))
+        if status.challenge is None:
+            return False
+        if status.declared != self._signer.fingerprint(_spell(prefixes)):
+            return True
+        return self._problem is not None and "P6" in status.promises  # a gateway that lagged has caught up
 
     async def confirm_promises(self, facts: Facts, prefixes: Sequence[SharedPrefix] | None) -> frozenset[str]:
         """Leaves out P4 unless it was read back, and P6 unless each prefix is warm for a scope never used.
@@ -81,10 +85,14 @@ class PluginContact:
             problem = f"refused the shared prefixes: {status.refusal}"
         elif not await self._are_warm(prefixes or (), status.page_size):
             problem = f"does not share every prefix: {self._advice(status)}"
+        self.note(problem)
+        return promises - {"P6"} if problem else promises
+
+    def note(self, problem: str | None) -> None:
+        """Raises an alert, unless the problem is the same as last time."""
         if problem and problem != self._problem:
             self._alert("upstream_prefixes", f"{self._replica.url} {problem}")
         self._problem = problem
-        return promises - {"P6"} if problem else promises
 
     async def _status(self, facts: Facts) -> PluginStatus:
         return _answered(await find_plugin(self._replica, facts))
@@ -99,7 +107,11 @@ class PluginContact:
             if status.challenge is None or status.declared == self._signer.fingerprint(text):
                 return status.model_copy(update={"refusal": None})  # a quicker gateway may have done it
             signed = {"challenge": status.challenge, "signature": self._signer.sign(status.challenge, text)}
-            status = _answered(await _ask(self._replica, facts, partywall="declare", prefixes=text, **signed))
+            try:
+                answer = await _ask(self._replica, facts, partywall="declare", prefixes=text, **signed)
+            except Rejected as failure:  # as by a proxy's limit on bodies, which is no reason not to serve
+                return status.model_copy(update={"refusal": f"it {failure.reason}"})
+            status = _answered(answer)
             if status.refusal != STALE:
                 break
         return status

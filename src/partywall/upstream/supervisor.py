@@ -94,13 +94,25 @@ class Supervisor:
     async def confirm_prefixes(self) -> None:
         """After they have changed. If this fails, P6 stays out until a later try."""
         replica = self._replica
-        if "P1" in replica.promises and (facts := replica.facts):
-            replica.promises -= {"P6"}
-            self._is_confirmation_due = True
-            with suppress(Failure):
-                confirmed = await self._confirm_promises(facts)
-                if "P6" in confirmed and "P1" in replica.promises and replica.facts is facts:
-                    replica.promises |= {"P6"}
+        if replica.state != "serving" or (facts := replica.facts) is None:
+            return  # it is told as it comes back
+        replica.promises -= {"P6"}
+        self._is_confirmation_due = True
+        try:
+            confirmed = await self._confirm_promises(facts)
+        except Failure as failure:
+            self._plugin.note(f"may still have its old shared prefixes: it {failure.reason}")
+            return
+        if "P6" in confirmed and "P1" in replica.promises and replica.facts is facts:
+            replica.promises |= {"P6"}
+
+    async def recheck_prefixes(self) -> None:
+        """Another gateway, or a restart that went unseen, may have changed the replica's."""
+        facts, prefixes = self._replica.facts, self._fleet.prefixes
+        if self._replica.plugin and facts and prefixes is not None:
+            with suppress(Failure):  # the health checks tell of a replica that doesn't answer
+                if self._is_confirmation_due or await self._plugin.needs_confirming(facts, prefixes):
+                    await self.confirm_prefixes()
 
     async def _confirm_promises(self, facts: Facts) -> frozenset[str]:
         """Those of a replica that keeps scopes apart."""
@@ -117,15 +129,10 @@ class Supervisor:
             log.warning("%s shares no prefixes: that takes `partywall vllm`", replica.url)
         return confirmed | {"P1", "P5"}
 
-    async def _keep_declared(self, facts: Facts) -> None:
-        """Another gateway, or a restart that went unseen, may have changed the replica's prefixes."""
+    async def _keep_declared(self) -> None:
         while True:
             await asyncio.sleep(DECLARE_INTERVAL)
-            prefixes = self._fleet.prefixes
-            if self._replica.plugin and prefixes is not None:
-                with suppress(Failure):
-                    if self._is_confirmation_due or await self._plugin.is_behind(facts, prefixes):
-                        await self.confirm_prefixes()
+            await self.recheck_prefixes()
 
     async def _watch(self) -> None:
         while True:
@@ -179,7 +186,7 @@ class Supervisor:
                     group.create_task(self._keep_leases(slots))
                     await self._wait_for_a_slot(slots)
                 if self._fleet.may_have_plugin:
-                    group.create_task(self._keep_declared(facts))
+                    group.create_task(self._keep_declared())
                 await self._keep_verified(facts)
         except Exception:
             log.exception("the verification of %s failed", self._replica.url)
