@@ -89,6 +89,21 @@ print(open(os.environ[FOLDER_VARIABLE] + "/settings.json").read())
     assert "s3cret" not in output
 
 
+@pytest.mark.parametrize(
+    ("model", "flag", "status"),
+    [
+        (SIGNED, "--enable_log_requests", 2),
+        (SIGNED, "--no-enable-log-requests", 0),
+        (CHAT, "--enable-log-requests", 0),
+    ],
+)
+def test_vllm_may_not_log_declarations(model, flag, status, launch, monkeypatch):
+    monkeypatch.setenv("PREFIX_SECRET", "s3cret" * 6)
+    process = launch("", "--", flag, models=[model])
+    errors = process.communicate()[1]
+    assert (process.returncode, "would log the shared prefixes" in errors) == (status, status == 2)
+
+
 def test_the_operators_flags_replace_the_defaults(launch):
     args = ["--model", "second", "--", "--host=::1", "--served_model_name", "x"]
     output, _ = launch(REPORT, *args, models=[CHAT, CHAT | {"name": "second"}]).communicate()

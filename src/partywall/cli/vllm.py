@@ -54,6 +54,7 @@ def command(
 
     chosen = _choose(load_config(config).models, model, config)
     _check_arguments(args or [], check)
+    _check_logging(chosen, args or [])
     version = _installed_version()
     checkpoint = find_checkpoint(chosen.source, chosen.revision, weights=False)
     arguments = _vllm_arguments(chosen, flags_for(checkpoint.text_config, version), args or [])
@@ -95,6 +96,16 @@ def _check_arguments(args: Sequence[str], check: bool) -> None:
         found := sorted(flag for flag in _flag_names(args) if flag.startswith(("--ssl-", "--uds")))
     ):
         raise SetupError(f"--check reaches its replica over plain HTTP on loopback: drop {found[0]}")
+
+
+def _check_logging(model: "ModelConfig", args: Sequence[str]) -> None:
+    """vLLM keeps prompts out of its log of requests, but a declaration travels among the parameters."""
+    logs_requests = any(arg.replace("_", "-") == "--enable-log-requests" for arg in args)
+    if logs_requests and model.upstream and model.upstream.prefix_secret_env:
+        raise SetupError(
+            "--enable-log-requests would log the shared prefixes and their audiences as gateways declare "
+            "them: drop it, or prefix_secret_env"
+        )
 
 
 def _vllm_arguments(model: "ModelConfig", needed: Sequence[str], args: Sequence[str]) -> list[str]:
