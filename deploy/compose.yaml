@@ -8,6 +8,7 @@ x-replica: &replica
   command: [--config, /etc/partywall/partywall.yaml, --, --host, 0.0.0.0, --port, "8000"]
   environment:
     VLLM_API_KEY: ${REPLICA_KEY:?set it in deploy/.env}
+    PREFIX_SECRET: ${PREFIX_SECRET:?set it in deploy/.env}
     VLLM_NO_USAGE_STATS: "1"
     HF_TOKEN:
   volumes:
@@ -31,6 +32,7 @@ services:
       PARTYWALL_DATABASE_URL: postgresql://partywall:${POSTGRES_PASSWORD:?set it in deploy/.env}@postgres/partywall
       PARTYWALL_VALKEY_URL: redis://:${VALKEY_PASSWORD:?set it in deploy/.env}@valkey:6379/0
       REPLICA_KEY: ${REPLICA_KEY}
+      PREFIX_SECRET: ${PREFIX_SECRET}
       HF_TOKEN:
     volumes:
       - ./config:/etc/partywall:ro

@@ -32,5 +32,13 @@ def test_the_gateway_finds_its_settings_and_its_replicas(monkeypatch):
         assert str(url.port) in SERVICES[url.hostname]["command"]
 
 
+def test_prefixes_can_change_while_it_runs():
+    (model,) = load_config(ROOT / "deploy/config/partywall.yaml").models
+    variable = model.upstream.prefix_secret_env
+    assert model.pinned_tokens
+    for service in ["gateway", *(urlsplit(url).hostname for url in model.upstream.urls)]:
+        assert SERVICES[service]["environment"][variable].startswith("${" + variable)
+
+
 def test_only_the_gateway_is_published():
     assert [name for name, service in SERVICES.items() if "ports" in service] == ["gateway"]
