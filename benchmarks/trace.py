@@ -78,7 +78,7 @@ def replay(
         derive_scope(policy, sha256(policy.name.encode()).digest(), epoch=0, model="", narrowing=Narrowing())
         for policy in policies
     ]
-    pool.set_tenants(policies, now=0)
+    pool.allowances.set_tenants(policies, now=0)
     common = requests[0][:1]
     pool.set_prefixes(SharedPages([SharedPrefix(tuple(common))], 1))
     _run(pool, store, Claim(None, [*common, LAST_TOKEN], 0))

@@ -66,6 +66,10 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(file, encoding):
         ),
         ("- a list\n", "keys and values"),
         ("port: 1 # caf\xe9\n", "line 1: the text is not UTF-8"),
+        ("disk_cache: {path: '', size: 1GiB}", "disk_cache.path: give a folder"),
+        ("disk_cache: {path: ~nobody-here/cache, size: 1GiB}", "there is no home folder ~nobody-here"),
+        ("disk_cache: {path: cache, size: lots}", "disk_cache.size"),
+        ("models: [{source: m, shared_prefixes: [{text: a, audience: []}]}]", "a list of tenants' names"),
     ],
 )
 def test_a_mistake_is_named(file, text, named):

@@ -1,10 +1,11 @@
 import dataclasses
 import itertools
+from contextlib import ExitStack, suppress
 
 import pytest
 
-from partywall.core.admission import Admitted, Capacity, admit
-from partywall.core.errors import ContextLengthExceeded
+from partywall.core.admission import Admitted, Backlog, Capacity, admit
+from partywall.core.errors import ContextLengthExceeded, Unavailable
 from partywall.core.jobs import Generation, TokenPrompt
 from partywall.core.partition import divide
 from partywall.core.scope import Narrowing, Scope, TenantPolicy, derive_scope
@@ -68,3 +69,14 @@ def test_the_arrays_of_tokens_cannot_differ_in_length():
 def test_allowances_never_promise_more_than_there_is():
     assert divide(100, {"a": 40, "b": None, "c": None, "d": 0}) == {"a": 40, "b": 30, "c": 30, "d": 0}
     assert divide(100, {"a": 300, "b": 100, "c": None}) == {"a": 75, "b": 25, "c": 0}
+
+
+def test_a_full_queue_grows_to_twice_its_limit_and_then_by_one_request_for_each_tenant():
+    backlog = Backlog(2048)
+    with ExitStack() as held:
+        for tenant in map(str, range(300)):
+            held.enter_context(backlog.hold(tenant, 1))
+            with suppress(Unavailable):
+                while True:
+                    held.enter_context(backlog.hold(tenant, 1))
+        assert 2 * 2048 < backlog.held < 2 * 2048 + 300

@@ -101,7 +101,7 @@ class Simulation:
         self.tier = DiskTier(self.disk, on_disk, PAGE)
         partition = Partition(PINNED, working, retained, WINDOW // PAGE)
         self.pool = PagePool(partition, PAGE, eviction, lambda page: self.memory.pop(page, None), self.tier)
-        self.pool.set_tenants(TENANTS, self.now)
+        self.pool.allowances.set_tenants(TENANTS, self.now)
         self.lane = GenerationLane(self, self.pool, BUDGET, lambda: self.now)
         self.area = self.lane.scheduler.area
         self.endings = {}  # sequence: how often it ended
@@ -204,14 +204,14 @@ class Simulation:
             self.add(working_area.Sequence(Claim(None, prefix.ids, 0)), None)
 
     def erase(self, name):
-        self.pool.forget(name)
+        self.pool.allowances.forget(name)
         self.lane.end(Forbidden("erased"), name)
         while self.disk.jobs[name]:
             self.disk.jobs[name].popleft()()
         self.disk.files = {key: file for key, file in self.disk.files.items() if file[0] != name}
         writers = {writer for page in self.memory.values() for writer, _ in page.values() if writer}
         self.expect(name not in {writer.tenant.name for writer in writers}, "an erased tenant's data is left")
-        self.pool.set_tenants(TENANTS, self.now)
+        self.pool.allowances.set_tenants(TENANTS, self.now)
 
     def kept(self, tenant=None):
         """The keys in memory and on disk, each with its rank among the tenant's."""

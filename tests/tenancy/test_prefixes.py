@@ -91,7 +91,7 @@ def test_a_store_that_the_first_release_wrote_is_migrated_and_shared_with_it(
         store.finish_erasures()  # as a server does when it learns of an erasure, and each prefix command
         assert [(prefix.name, prefix.audience) for prefix in store.prefixes()] == [("both", ["globex"])]
         assert b"alone-secret" not in files_of(tmp_path)
-        erasure.confirm(store, "acme", "server/new", erasure.ServerReport(0, {"m": 16}, {}, [], {"m": None}))
+        erasure.confirm(store, "acme", "server/new", erasure.ServerReport(0, {"m": 16}, {}, [], {"m": False}))
         assert "server new, model m: zeroed" in first_release("tenant", "erase", "acme")
         receipt = erasure.erase(store, "acme", [])
         erased = receipt.erased

@@ -20,6 +20,8 @@ def announce(server: Server, started: Started) -> None:
     if config.data_dir != DEFAULT_DATA_DIR and not config.database_url:  # or it would make a second store
         add_key += f" --data-dir {shlex.quote(str(config.data_dir))}"
     lines = [line for model in server.catalog for line in _describe(model, server)]
+    if disk := config.disk_cache:
+        lines += [f"Embedded decoders keep up to {disk.size.human_readable()} of pages in {disk.path}"]
     if new_keys:
         lines += ["", "Made two tenants. Their keys are shown only now:"]
         lines += [f"  {name:<8}{key}" for name, key in new_keys.items()]

@@ -12,8 +12,18 @@ class DiskCacheConfig(Section):
     path: Path
     size: Annotated[ByteSize, Field(gt=0, le=2**50)]  # for all embedded decoders together
 
+    @field_validator("path", mode="before")
+    @classmethod
+    def _is_a_name(cls, path: object) -> object:
+        if isinstance(path, str) and not (path.strip() and path.isprintable()):
+            raise ValueError("give a folder, such as /var/cache/partywall")
+        return path
+
     @field_validator("path")
     @classmethod
     def _beside_the_config_file(cls, path: Path, info: ValidationInfo) -> Path:
         folder: Path = (info.context or {}).get("folder", Path())
-        return folder / path.expanduser()
+        try:
+            return folder / path.expanduser()
+        except RuntimeError:
+            raise ValueError(f"there is no home folder {path.parts[0]}") from None

@@ -68,6 +68,8 @@ class PrefixConfig(Section):
     def _all_or_a_list(cls, audience: Any) -> Any:
         if isinstance(audience, str) and audience != "all":
             raise ValueError(f"write all, or a list of tenants such as [{audience}]")
+        if isinstance(audience, list) and not (audience and all(isinstance(name, str) for name in audience)):
+            raise ValueError("write all, or a list of tenants' names, in quotes if one is a number")
         return audience
 
     @model_validator(mode="after")

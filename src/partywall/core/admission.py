@@ -108,7 +108,8 @@ def _check_inputs(name: str, inputs: list[tuple[Tokens, int]], capacity: Capacit
 class Backlog:
     """Bounds the work that a backend holds: queued, running, or waiting to be read.
 
-    One tenant can fill only half of it. Once it is full, only tenants below an equal share get more in.
+    One tenant can fill only half of it. Once it is full, only tenants below an equal share get more in,
+    and at twice its limit only those that have nothing here.
     """
 
     def __init__(self, limit: int) -> None:
@@ -118,9 +119,8 @@ class Backlog:
 
     @contextmanager
     def hold(self, tenant: str, count: int) -> Iterator[None]:
-        sharers = max(2, len(self._by_tenant)) if self.held >= self._limit else 2
         # A tenant with nothing here may always bring one request, whatever its size and whatever others hold.
-        if tenant in self._by_tenant and self._by_tenant[tenant] + count > self._limit // sharers:
+        if tenant in self._by_tenant and self._by_tenant[tenant] + count > self._share():
             raise Unavailable("The queue is full. Try again shortly.", code="queue_full")
         self._by_tenant[tenant] += count
         self.held += count
@@ -131,3 +131,8 @@ class Backlog:
             self._by_tenant[tenant] -= count
             if not self._by_tenant[tenant]:
                 del self._by_tenant[tenant]
+
+    def _share(self) -> int:
+        if self.held < self._limit:
+            return self._limit // 2
+        return self._limit // max(2, len(self._by_tenant)) if self.held < 2 * self._limit else 0

@@ -148,8 +148,8 @@ class Spills(Protocol):
     @property
     def has_disk(self) -> bool: ...
 
-    async def erase_disk(self, tenant: str) -> int | None:
-        """Call it after `erase`. Returns the tokens destroyed, or None if the files may still be there."""
+    async def erase_disk(self, tenant: str) -> bool:
+        """Call it after `erase`. False if files may be left, or pages of memory that wait for the disk."""
 
 
 @runtime_checkable

@@ -66,8 +66,8 @@ class Tender:
         while await self.tell_prefixes() | await self.tell_tenants(directory.policies()):
             pass
 
-    async def erase_disk(self, tenant: str) -> dict[str, int | None]:
-        """The tokens destroyed, by the model's name. Empty if it keeps none on disk."""
+    async def erase_disk(self, tenant: str) -> dict[str, bool]:
+        """Whether its pages are gone, by the model's name. Empty if it keeps none on disk."""
         return {self.model.name: await self._disk.erase_disk(tenant)} if self._disk else {}
 
     async def tell_tenants(self, policies: Sequence[TenantPolicy]) -> bool:

@@ -149,7 +149,7 @@ class Upkeep:
     async def _erase_disks(self, name: str) -> None:
         """A disk can be slow, so this is not done where it would hold up the revoking of a key."""
         disk = self._unconfirmed[name].disk
-        tenders = [tender for model, tender in self._tenders.items() if disk.get(model) is None]
+        tenders = [tender for model, tender in self._tenders.items() if not disk.get(model)]
         for destroyed in await asyncio.gather(*(tender.erase_disk(name) for tender in tenders)):
             disk |= destroyed
 

@@ -25,7 +25,7 @@ class ServerReport:
     zeroed: dict[str, int | None]  # tokens by model; None where the backend can't zero
     prefixes_dropped: dict[str, int]  # by model
     config_entries: list[str]
-    disk: dict[str, int | None] = field(default_factory=dict)  # tokens by model; None where files may remain
+    disk: dict[str, bool] = field(default_factory=dict)  # by model: whether its files are gone
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,13 +148,14 @@ def _receipt(
                 )
             else:
                 erased.append(f"{server}, model {model}: zeroed {what}; {tokens} tokens were its own")
-        for model, tokens in report.disk.items():
-            if tokens is None:
-                unreachable.append(
-                    f"{server}, model {model}: its pages on disk, which may still be there: {_SEALED}"
-                )
-            else:  # with no count, which misses the files that the disk's own sweep got to first
+        for model, is_gone in report.disk.items():
+            if is_gone:
                 erased.append(f"{server}, model {model}: destroyed its pages on disk")
+            else:
+                unreachable += [
+                    f"{server}, model {model}: its pages on disk, which may still be there: {_SEALED}",
+                    f"{server}, model {model}: any pages in memory that wait for that disk, until it answers",
+                ]
     if not models and not any(reports.values()):
         entries.append("any shared prefix for this tenant; the file was not read, so run this with --config")
     if not reports:

@@ -31,7 +31,7 @@ def ids(seed, count=100):
 
 def pages(folder, tenant=None):
     """Oldest first, which within one prompt is last first."""
-    files = folder.glob(f"pages/*/{folder_name(tenant) if tenant else '*'}/*")
+    files = folder.glob(f"pages/*/{folder_name(tenant) if tenant else '*'}/{'?' * 64}")
     return sorted(files, key=lambda file: file.stat().st_mtime_ns)
 
 
@@ -231,7 +231,9 @@ async def test_erasure_destroys_a_tenants_files(serve, disk):
         for name in "ab":
             await generate(backend, ids(0), 1, name)
         await backend.erase("a")
-        assert await backend.erase_disk("a") == 96
+        assert await backend.erase_disk("a")
+        assert not pages(disk, "a")
+        await settle(backend)
         assert (len(pages(disk, "a")), len(pages(disk, "b"))) == (0, 6)
 
 
@@ -271,6 +273,21 @@ async def test_a_full_disk_costs_hits_and_p2_until_it_has_room(serve, disk, monk
         await until(backend, lambda load: "P2" in backend.promises)
 
 
+async def test_a_failure_in_one_tenants_folder_is_not_cleared_by_anothers_writes(serve, disk):
+    async with serve() as backend:
+        await generate(backend, ids(0), 1, "b")
+        await settle(backend)
+        (blocking := pages(disk)[0].parent.with_name(folder_name("a"))).touch()
+        for name in "ab":
+            await generate(backend, ids(1), 1, name)
+            await settle(backend)
+        backend.spilling._files.probe()
+        await settle(backend)
+        assert "P2" not in backend.promises
+        blocking.unlink()
+        await until(backend, lambda load: "P2" in backend.promises)
+
+
 async def test_a_folder_that_is_deleted_costs_only_hits(serve, disk):
     async with serve() as backend:
         cold = await generate(backend, ids(0))
@@ -291,8 +308,11 @@ async def test_a_hung_disk_holds_up_only_those_who_need_it(serve, monkeypatch):
         hits = [(await generate(backend, ids(seed), 1, name)).cached for seed, name in [(0, "a"), (1, "b")]]
         assert hits == [96, 96]
         monkeypatch.setattr("partywall.engine.generation.spilling.ERASURE_SECONDS", 0.05)
-        assert await backend.erase_disk("a") is None
+        assert not await backend.erase_disk("a")
+        monkeypatch.setattr("partywall.engine.generation.spilling.HUNG_SECONDS", 0)
+        await until(backend, lambda load: "P7" not in backend.promises)
         let_go.set()
+        await until(backend, lambda load: "P7" in backend.promises)
 
 
 async def test_a_second_server_leaves_the_folder_alone_until_the_first_has_stopped(serve, disk, caplog):
@@ -304,7 +324,7 @@ async def test_a_second_server_leaves_the_folder_alone_until_the_first_has_stopp
         assert "another server has" in caplog.text
         for seed in (0, 1):
             assert (await generate(second, ids(seed))).cached == 0
-        assert (len(pages(disk)), await second.erase_disk("b")) == (6, None)
+        assert (len(pages(disk)), await second.erase_disk("b")) == (6, False)
         await first_run.__aexit__(None, None, None)
         await until(second, lambda load: load.disk.capacity)
         warm = await generate(second, ids(0))

@@ -16,7 +16,7 @@ from tests.support.embedded import scope_of
 def make_pool(tokens, window, eviction="reserved"):
     partition = Partition.plan(pool_tokens=tokens, window=window, pinned=0, page_size=16)
     pool = PagePool(partition, 16, eviction, zero=lambda page: None)
-    pool.set_tenants([TenantPolicy("a"), TenantPolicy("b")], 0)
+    pool.allowances.set_tenants([TenantPolicy("a"), TenantPolicy("b")], 0)
     return pool
 
 
@@ -185,6 +185,17 @@ def test_a_borrower_that_is_held_back_gives_way_to_its_lender():
     assert not lender.pending
 
 
+def test_a_borrower_does_not_sit_out_steps_that_its_lender_cannot_use():
+    scheduler = make_scheduler(1024, 1024)
+    lender = add(scheduler, "a", 1024)
+    steps(scheduler, 6)
+    borrower = add(scheduler, "b", 1, max_tokens=60)
+    while step(scheduler)["a"]:
+        pass
+    scheduler.charge(borrower, steps=5)
+    assert (steps(scheduler, 5), lender.pending > 0) == ({"b": 5}, True)
+
+
 def test_two_long_sequences_that_do_not_fit_together_do_not_keep_undoing_each_other():
     scheduler = make_scheduler(1024, 1024)
     for name in "ab":
@@ -234,7 +245,7 @@ def test_pages_are_kept_for_the_ttl(wait, cached):
     step(scheduler)
     repeat = add(scheduler, "a", 40, now=wait)
     step(scheduler, wait)
-    assert repeat.cached_tokens == cached
+    assert repeat.claim.cached_tokens == cached
 
 
 def test_a_lease_is_dead_after_its_release():
@@ -262,5 +273,5 @@ def test_a_setting_that_forgets_sooner_applies_to_what_is_kept_already(change):
     add(scheduler, "a", 40)
     step(scheduler)
     assert pool.retention.counts() == {"a": 2}
-    pool.set_tenants([TenantPolicy("a", **change)], 0)
+    pool.allowances.set_tenants([TenantPolicy("a", **change)], 0)
     assert not pool.retention.counts()

@@ -37,12 +37,12 @@ class PageFiles:
         self.file_bytes = kv.bytes_of(0).nbytes + SEAL_BYTES
         self.bad_pages = 0
         self.failed_writes = 0
-        self.is_failing = False
         self._path = folder.add_model(model)
         self._kv = kv
         self._sealer = sealer
         self._post = post
         self._tenants: set[str] = set()
+        self._failed_in: Path | None = None
         self._is_probing = False
         # The pool's clock starts anew with the machine, and a file's times don't.
         self._epoch_ns = time.time_ns() - time.monotonic_ns()
@@ -50,6 +50,10 @@ class PageFiles:
     @property
     def is_open(self) -> bool:
         return self.folder.is_open
+
+    @property
+    def is_failing(self) -> bool:
+        return self._failed_in is not None
 
     def keep_only(self, tenants: Collection[str]) -> None:
         names = set(map(folder_name, tenants))
@@ -62,7 +66,7 @@ class PageFiles:
     def scan(
         self, tenant: str, found: Callable[[Mapping[bytes, int]], None], done: Callable[[], None]
     ) -> None:
-        def job() -> Steps[None]:
+        def job() -> Steps:
             batch: dict[bytes, int] = {}
             with suppress(OSError), os.scandir(self._folder_of(tenant)) as entries:
                 for entry in entries:
@@ -78,7 +82,7 @@ class PageFiles:
         self.folder.submit(tenant, job())
 
     def write(self, scope: Scope, key: bytes, page: int, used_ns: int, done: Callable[[bool], None]) -> None:
-        def job() -> Steps[None]:
+        def job() -> Steps:
             sealed = self._sealer.seal(scope, key, self._kv.bytes_of(page))
             is_written = self._write(self._file(scope.tenant.name, key), sealed, used_ns)
             self.failed_writes += not is_written
@@ -88,7 +92,7 @@ class PageFiles:
         self.folder.submit(scope.tenant.name, job())
 
     def read(self, scope: Scope, pages: Mapping[bytes, int], done: Callable[[int], None]) -> None:
-        def job() -> Steps[None]:
+        def job() -> Steps:
             files = [self._file(scope.tenant.name, key) for key in pages]
             good = announced = 0
             for file, (key, page) in zip(files, pages.items(), strict=True):
@@ -106,7 +110,7 @@ class PageFiles:
         self.folder.submit(scope.tenant.name, job())
 
     def touch(self, tenant: str, key: bytes, used_ns: int) -> None:
-        def job() -> Steps[None]:
+        def job() -> Steps:
             with suppress(OSError):
                 self._set_last_use(self._file(tenant, key), used_ns)
             yield
@@ -114,41 +118,43 @@ class PageFiles:
         self.folder.submit(tenant, job())
 
     def delete(self, tenant: str, keys: Sequence[bytes]) -> None:
-        def job() -> Steps[None]:
-            for key in keys:
+        def job() -> Steps:
+            for file in (self._file(tenant, key) for key in keys):
                 try:
-                    self._file(tenant, key).unlink(missing_ok=True)
+                    file.unlink(missing_ok=True)
                 except OSError as error:
-                    self._note(error)
+                    self._note(error, file)
                 yield
 
         self.folder.submit(tenant, job())
 
-    def destroy(self, tenant: str, done: Callable[[int | None], None]) -> None:
-        """Remove the tenant's folder, and say how many files it had, or None if some may be left."""
+    def destroy(self, tenant: str, done: Callable[[bool], None]) -> None:
+        """Remove the tenant's folder, and say whether that worked."""
 
-        def job() -> Steps[None]:
-            removed = None
+        def job() -> Steps:
+            is_gone = False
             with suppress(OSError):
-                removed = yield from remove_tree(self._folder_of(tenant))
-            self._post(partial(done, removed))
+                yield from remove_tree(self._folder_of(tenant))
+                is_gone = True
+            self._post(partial(done, is_gone))
 
         self.folder.submit(tenant, job())
 
     def probe(self) -> None:
-        """While the disk is failing, try a write of a page's size, since no tenant may have one to make."""
+        """Try a write of a page's size where the disk last failed, since no tenant may have one to make."""
 
-        def job() -> Steps[None]:
-            file = self._path / "probe"
-            self._write(file, bytes(self.file_bytes), time.monotonic_ns())
+        def job(file: Path) -> Steps:
+            if self._write(file, bytes(self.file_bytes), time.monotonic_ns()):
+                log.info("the disk tier works again")
+                self._failed_in = None
             with suppress(OSError):
                 file.unlink()
             self._is_probing = False
             yield
 
-        if self.is_failing and not self._is_probing:
+        if self._failed_in and not self._is_probing:
             self._is_probing = True
-            self.folder.submit(self, job())
+            self.folder.submit(self, job(self._failed_in / "probe"))
 
     def _folder_of(self, tenant: str) -> Path:
         return self._path / folder_name(tenant)
@@ -170,9 +176,13 @@ class PageFiles:
         os.utime(file, ns=(used_ns + self._epoch_ns,) * 2)
 
     def _read(self, file: Path) -> bytes:
-        with suppress(OSError), file.open("rb", buffering=0) as opened:
-            return opened.read(self.file_bytes + 1)
-        return b""
+        try:
+            with file.open("rb", buffering=0) as opened:
+                return opened.read(self.file_bytes + 1)
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):
+                self._note(error, file)
+            return b""
 
     def _write(self, file: Path, data: bytes, used_ns: int) -> bool:
         try:
@@ -181,17 +191,14 @@ class PageFiles:
             file.write_bytes(data)
             self._set_last_use(file, used_ns)
         except OSError as error:
-            self._note(error)
+            self._note(error, file)
             return False
-        if self.is_failing:
-            log.info("the disk tier works again")
-        self.is_failing = False
         return True
 
-    def _note(self, error: OSError) -> None:
+    def _note(self, error: OSError, file: Path) -> None:
         if not self.is_failing:
             log.error("the disk tier in %s fails, so P2 doesn't hold: %s", self.folder.path, error.strerror)
-        self.is_failing = True
+        self._failed_in = file.parent
 
 
 def _start_reading(file: Path) -> None:

@@ -4,22 +4,22 @@ import fcntl
 import logging
 import os
 import re
+import shutil
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Generator, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import suppress
 from hashlib import sha256
+from math import inf
 from pathlib import Path
-from typing import TypeVar
 
 from partywall.config.disk import DiskCacheConfig
 from partywall.core.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-ResultT = TypeVar("ResultT")
-Steps = Generator[None, None, ResultT]
+Steps = Iterator[None]
 """Work that yields after each file, so that tenants take turns on the disk."""
 
 _RETRY_SECONDS = 1.0
@@ -38,14 +38,17 @@ class DiskFolder:
         self.path = config.path / "pages"
         self._size = config.size
         self._models: set[str] = set()
-        self._jobs: dict[Hashable, deque[Steps[None]]] = {}  # by party, in the order of their turns
+        self._jobs: dict[Hashable, deque[Steps]] = {}  # by party, in the order of their turns
         self._changed = threading.Condition()
         self._is_closed = False
+        self._busy_since = inf
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = os.open(self.path / "lock", os.O_CREAT | os.O_RDWR, 0o600)
         except OSError as error:
             raise SetupError(f"can't use {config.path} for disk_cache: {error.strerror}") from None
+        if config.size > (total := shutil.disk_usage(self.path).total):
+            log.warning("disk_cache.size is %d bytes, and its whole disk has only %d", config.size, total)
         self.is_open = self._try_lock()
         if not self.is_open:
             log.warning(
@@ -53,6 +56,10 @@ class DiskFolder:
             )
         self._thread = threading.Thread(target=self._run, name="partywall-disk", daemon=True)
         self._thread.start()
+
+    @property
+    def seconds_on_one_file(self) -> float:
+        return max(0, time.monotonic() - self._busy_since)
 
     def add_model(self, name: str) -> Path:
         self._models.add(folder_name(name))
@@ -63,7 +70,7 @@ class DiskFolder:
         self.submit(self, remove_others(self.path, self._models))
         return self._size // len(self._models)
 
-    def submit(self, party: Hashable, job: Steps[None]) -> None:
+    def submit(self, party: Hashable, job: Steps) -> None:
         """One party's jobs run in order."""
         with self._changed:
             self._jobs.setdefault(party, deque()).append(job)
@@ -96,7 +103,9 @@ class DiskFolder:
                 if self._is_closed:
                     break
                 party, jobs = next(iter(self._jobs.items()))
+            self._busy_since = time.monotonic()
             is_done = _advance(jobs[0])
+            self._busy_since = inf
             with self._changed:
                 if is_done:
                     jobs.popleft()
@@ -107,7 +116,7 @@ class DiskFolder:
         os.close(self._lock)
 
 
-def _advance(job: Steps[None]) -> bool:
+def _advance(job: Steps) -> bool:
     """Whether that was its last step."""
     try:
         next(job)
@@ -119,7 +128,7 @@ def _advance(job: Steps[None]) -> bool:
         return True
 
 
-def remove_others(parent: Path, names: Collection[str]) -> Steps[None]:
+def remove_others(parent: Path, names: Collection[str]) -> Steps:
     """Remove the folders in `parent` that we made, and that are not among `names` when their turn comes."""
     with suppress(FileNotFoundError):
         for folder in list(parent.iterdir()):
@@ -127,16 +136,13 @@ def remove_others(parent: Path, names: Collection[str]) -> Steps[None]:
                 yield from remove_tree(folder)
 
 
-def remove_tree(path: Path) -> Steps[int]:
-    """Returns how many files went."""
-    removed = 0
+def remove_tree(path: Path) -> Steps:
     with suppress(FileNotFoundError):
-        if path.is_symlink() or not path.is_dir():
+        if path.is_dir() and not path.is_symlink():
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    yield from remove_tree(Path(entry))
+            path.rmdir()
+        else:
             path.unlink()
-            yield
-            return 1
-        with os.scandir(path) as entries:
-            for entry in entries:
-                removed += yield from remove_tree(Path(entry))
-        path.rmdir()
-    return removed
+    yield

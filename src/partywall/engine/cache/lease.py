@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from hashlib import sha256
+from typing import NamedTuple
 
 from partywall.core.prefixes import PUBLIC_ROOT, SharedPages, page_keys
+from partywall.core.retention import Rank
 from partywall.core.scope import Scope, TenantPolicy
 
 OPERATOR = TenantPolicy(name="")
@@ -39,8 +41,16 @@ class Visit:
 
     arrival: int = 0  # its place among all requests
     claims: int = 0  # that have yet to end
-    keys: set[bytes] = field(default_factory=set, repr=False)  # of the pages whose TTL starts at its end
-    prompt: Sequence[int] = field(default=(), repr=False)  # the latest to arrive
+    latest: "Claim | None" = field(default=None, repr=False)  # while they are arriving
+    # Keys: of its prompts so far, of the hits that it found retained, and of all that it has left.
+    earlier: set[bytes] = field(default_factory=set, repr=False)
+    held: set[bytes] = field(default_factory=set, repr=False)
+    offered: dict[bytes, Rank] = field(default_factory=dict, repr=False)
+
+
+class _Keys(NamedTuple):
+    public: bytes
+    private: bytes
 
 
 @dataclass(eq=False, slots=True)
@@ -54,9 +64,11 @@ class Claim:
     visit: Visit = field(default_factory=Visit)
     choice: int = 0
     ids: list[int] = field(init=False, repr=False)  # the prompt, then the output so far
+    cached_tokens: int | None = None  # as billed: settled once, whatever is computed again
     shared: int = 0  # how many of its leading pages are a shared prefix's
     matched_with: SharedPages | None = None
-    _chain: list[bytes] = field(default_factory=list, repr=False)
+    _prompt_keys: list[_Keys] = field(default_factory=list, repr=False)
+    _output_keys: list[_Keys] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         self.ids = list(self.prompt)
@@ -69,16 +81,29 @@ class Claim:
     def most_tokens(self) -> int:
         return len(self.prompt) + self.max_tokens
 
+    @property
+    def is_to_be_retained(self) -> bool:
+        return self.scope is not None and not self.scope.single_use
+
+    def follow(self, sibling: "Claim") -> None:
+        """Use the keys of another choice of the same prompt, so that they are worked out once."""
+        self._prompt_keys = sibling._prompt_keys
+        self.shared, self.matched_with = sibling.shared, sibling.matched_with
+
     def key(self, position: int, page_size: int) -> bytes:
         """A private key doesn't depend on where the shared pages end, so it outlasts a new prefix."""
-        while (known := len(self._chain)) <= position:
-            tokens = self.ids[known * page_size : (known + 1) * page_size]
-            self._chain += page_keys(self._chain[-1] if known else PUBLIC_ROOT, tokens, page_size)
-        if self.scope is None or position < self.shared:
-            return self._chain[position]
-        return private_key(self.scope, self._chain[position])
+        in_prompt = len(self.prompt) // page_size
+        while (known := len(self._prompt_keys) + len(self._output_keys)) <= position:
+            parent = (self._output_keys or self._prompt_keys)[-1].public if known else PUBLIC_ROOT
+            (public,) = page_keys(parent, self.ids[known * page_size : (known + 1) * page_size], page_size)
+            keys = _Keys(public, private_key(self.scope, public) if self.scope else public)
+            (self._prompt_keys if known < in_prompt else self._output_keys).append(keys)
+        keys = (
+            self._prompt_keys[position] if position < in_prompt else self._output_keys[position - in_prompt]
+        )
+        return keys.public if position < self.shared else keys.private
 
-    def rank(self, position: int) -> tuple[int, int, int]:
+    def rank(self, position: int) -> Rank:
         """By arrival, since others decide when a sequence ends. A page is useless without those before it."""
         return self.visit.arrival, -self.choice, -position
 

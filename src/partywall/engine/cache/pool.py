@@ -1,15 +1,13 @@
-"""The page pool: who may read which page, and for how long it is kept. It touches no tensor and no clock."""
+"""The page pool: what a sequence may read, and room for the rest. It touches no tensor and no clock."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from itertools import count
-from math import inf
 
-from partywall.core.partition import Partition, divide, pages_for
+from partywall.core.partition import Partition, pages_for
 from partywall.core.prefixes import SharedPages
-from partywall.core.retention import Eviction, Kept, Retention
-from partywall.core.scope import TenantPolicy
+from partywall.core.retention import Eviction, Retention
+from partywall.engine.cache.allowances import Allowances
 from partywall.engine.cache.lease import Claim, Lease, NoRoom, Page, Wait
 from partywall.engine.cache.pages import Pages
 from partywall.engine.cache.tier import DiskTier
@@ -35,29 +33,35 @@ class PagePool:
         self.retention: Retention[Page] = Retention(partition.retained, eviction)
         self.pages = Pages(partition.total, zero, is_retained=self.retention.__contains__)
         self.disk = disk
+        self.allowances = Allowances(self.pages, self.retention, disk, page_size)
         self.shared = SharedPages([], page_size)
         self._reserved = 0
         self._unreserved: Counter[str] = Counter()  # by tenant: what its leases may yet ask for
         self._coming: Counter[bytes] = Counter()  # keys that leases are computing or restoring
-        self._tenants: dict[str, TenantPolicy] = {}
         self._arrivals = count()
 
     def arrive(self, claim: Claim, now: float) -> None:
         """Hold back the expiry of the claim's hits, since others decide how long it waits for them."""
-        visit = claim.visit
-        if not visit.claims:
-            visit.arrival = next(self._arrivals)
-            self.expire(now, claim.tenant.name)
+        visit, size = claim.visit, self.page_size
+        previous, visit.latest = visit.latest, claim
         visit.claims += 1
-        if claim.prompt is visit.prompt:
+        if previous is None:
+            visit.arrival = next(self._arrivals)
+            self.allowances.expire(now, claim.tenant.name)
+        elif previous.prompt is claim.prompt:
+            claim.follow(previous)
+            claim.cached_tokens = self._usable(claim) * size
             return
-        visit.prompt = claim.prompt
-        for position in range(self._match(claim), self._usable(claim)):
-            key = claim.key(position, self.page_size)
-            if self._renew(key, claim.rank(position), inf):
-                visit.keys.add(key)
-            elif key not in self.pages.index:
+        else:
+            visit.earlier.update(previous.key(at, size) for at in range(len(previous.prompt) // size))
+
+        hits = self._match(claim)
+        while hits < self._usable(claim):
+            if not (self.allowances.hold(claim, hits) or self._will_be_there(claim, hits)):
                 break
+            hits += 1
+        if previous:  # others decide whether it starts while the prompts before it still have their pages
+            claim.cached_tokens = hits * size
 
     def lease(self, claim: Claim, tokens: int, *, may_borrow: bool = False) -> Lease | Wait | NoRoom:
         """Reserve the pages for the sequence's first `tokens` tokens.
@@ -105,9 +109,8 @@ class PagePool:
 
     def reach(self, lease: Lease) -> int:
         """For how many tokens it can have pages now: fewer than it reserved, while some are borrowed."""
-        unpinned = self.partition.pinned - len(
-            self.pages.pinned
-        )  # makes up for a dropped prefix still in use
+        # A dropped prefix that is still in use counts as work, and has left as much room where it was pinned.
+        unpinned = self.partition.pinned - len(self.pages.pinned)
         unused = max(0, self._room + self._reserved + unpinned)
         return (len(lease.pages) + min(lease.reserved, unused)) * self.page_size
 
@@ -132,41 +135,11 @@ class PagePool:
         lease.is_released = True
 
     def leave(self, claim: Claim, lease: Lease | None, now: float) -> None:
-        """Retain what an ended sequence has. The TTL starts when the last of its request has ended."""
-        visit, tenant = claim.visit, self._tenants.get(claim.tenant.name, claim.tenant)
-        visit.claims -= 1
-        expiry = inf if visit.claims else now + tenant.cache_ttl
-        if not visit.claims:
-            for key in visit.keys:
-                self._renew(key, (), expiry)
-        if lease is None:
-            return
-        if claim.scope and not claim.scope.single_use and tenant.cache_tokens != 0:
-            for position, page in enumerate(lease.pages):
-                if page.key and page.scope:
-                    self.retention.put(page, tenant.name, claim.rank(position), expiry)
-                    visit.keys.add(page.key)
-            evicted = self.retention.trim(tenant.name)
-            if self.disk:  # a page counts against one allowance, so together they keep the best of all
-                self.disk.discard(page.key for page in lease.pages if page.key and page in self.retention)
-            self._spill(evicted, now)
-        self.release(lease)
-
-    def set_tenants(self, tenants: Iterable[TenantPolicy], now: float) -> None:
-        before, self._tenants = self._tenants, {tenant.name: tenant for tenant in tenants}
-        for name, tenant in self._tenants.items():
-            old = before.get(name, tenant)
-            if tenant.cache_ttl < old.cache_ttl or tenant.cache_tokens == 0:  # a promise to forget sooner
-                self._discard(self.retention.drop(name))
-                if self.disk:
-                    self.disk.drop(name)
-        if self.disk:
-            self.disk.set_tenants(self._tenants)
-        requested = {
-            name: None if tenant.cache_tokens is None else tenant.cache_tokens // self.page_size
-            for name, tenant in self._tenants.items()
-        }
-        self._spill(self.retention.set_allowances(divide(self.partition.retained, requested)), now)
+        claim.visit.claims -= 1
+        claim.visit.latest = None
+        self.allowances.keep(claim, lease.pages if lease else (), now)
+        if lease:
+            self.release(lease)
 
     def set_prefixes(self, shared: SharedPages) -> None:
         """Unpin the pages that are no longer shared. The operator's sequences then compute the new ones."""
@@ -175,24 +148,6 @@ class PagePool:
         self.shared = shared
         for page in [page for page in self.pages.pinned if page.key and page.key not in shared]:
             self.pages.unpin(page)
-
-    def expire(self, now: float, tenant: str | None = None) -> None:
-        self._discard(self.retention.expire(now, tenant))
-        if self.disk:
-            self.disk.expire(now, tenant)
-
-    def forget(self, tenant: str) -> None:
-        """Destroy what is retained for a tenant, and retain nothing more of what it has running."""
-        self._tenants = self._tenants | {tenant: TenantPolicy(tenant, cache_tokens=0)}
-        self._discard(self.retention.drop(tenant))
-        if self.disk:
-            self.disk.retention.drop(
-                tenant
-            )  # its files go all at once, with any that the tier doesn't know of
-
-    def spill_all(self, now: float) -> None:
-        for tenant in self.retention.counts():
-            self._spill(self.retention.drop(tenant), now)
 
     @property
     def _room(self) -> int:
@@ -209,6 +164,12 @@ class PagePool:
             claim.shared = len(self.shared.match(usable, [claim.tenant.name]))
             claim.matched_with = self.shared
         return claim.shared
+
+    def _will_be_there(self, claim: Claim, position: int) -> bool:
+        """Whether an earlier prompt of its request, or a running sequence, has this page too."""
+        key = claim.key(position, self.page_size)
+        page = self.pages.index.get(key)
+        return key in claim.visit.earlier or (page is not None and page.leases > 0)
 
     def _find(self, claim: Claim) -> list[Page | None] | Wait:
         """The leading pages that are cached, with None for each that is on disk."""
@@ -259,26 +220,6 @@ class PagePool:
             self._coming[key] -= 1
             if not self._coming[key]:
                 del self._coming[key]
-
-    def _renew(self, key: bytes, rank: tuple[int, ...], expiry: float) -> bool:
-        """Whether the page is retained, in memory or on disk."""
-        page = self.pages.index.get(key)
-        if page and page in self.retention:
-            self.retention.put(page, page.tenant, rank, expiry)
-            return True
-        return self.disk is not None and self.disk.renew(key, rank, expiry)
-
-    def _discard(self, evicted: Iterable[Kept[Page]]) -> None:
-        for kept in evicted:
-            self.pages.free_if_unused(kept.page)
-
-    def _spill(self, evicted: Sequence[Kept[Page]], now: float) -> None:
-        """A page stays in its tenant's part of the working area until it is written."""
-        if self.disk:
-            for page in self.disk.admit(evicted, now):
-                self.pages.hold(page, transfers=1)
-                self.disk.write(page, now, partial(self.pages.hold, page, transfers=-1))
-        self._discard(evicted)
 
     def _restore(self, lease: Lease, positions: Sequence[int]) -> None:
         def finish(is_whole: bool) -> None:

@@ -93,8 +93,8 @@ class EmbeddedGenerator:
 
     @property
     def promises(self) -> frozenset[str]:
-        keeps_pages = self._config.eviction == "reserved" and not (self.spilling and self.spilling.is_failing)
-        return frozenset(PROMISES) - (set() if keeps_pages else {"P2"})
+        given_up = {"P2"} if self._config.eviction == "pooled" else set()
+        return frozenset(PROMISES) - given_up - (self.spilling.broken_promises if self.spilling else set())
 
     @property
     def ready(self) -> bool:
@@ -108,7 +108,7 @@ class EmbeddedGenerator:
     async def close(self) -> None:
         self._engine.remove(self.lane)
         if self.spilling:
-            await self._engine.call(lambda: self.pool.spill_all(time.monotonic()))
+            await self._engine.call(lambda: self.pool.allowances.spill_all(time.monotonic()))
             await self.spilling.close()
 
     async def generate(self, admitted: Admitted[Generation]) -> AsyncGenerator[Event, None]:
@@ -141,7 +141,7 @@ class EmbeddedGenerator:
                     self._engine.post(partial(self.lane.cancel, [choice.sequence for choice in choices]))
 
     async def set_tenants(self, tenants: Sequence[TenantPolicy]) -> None:
-        await self._engine.call(lambda: self.pool.set_tenants(tenants, time.monotonic()))
+        await self._engine.call(lambda: self.pool.allowances.set_tenants(tenants, time.monotonic()))
 
     async def set_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
         self._check_lengths(prefixes)
@@ -175,7 +175,7 @@ class EmbeddedGenerator:
         def erase() -> int:
             pages = self.pool.pages
             free = len(pages.free)
-            self.pool.forget(tenant)
+            self.pool.allowances.forget(tenant)
             self.lane.end(Forbidden("This tenant has been erased."), tenant)
             return (len(pages.free) - free) * PAGE_TOKENS
 
@@ -185,8 +185,8 @@ class EmbeddedGenerator:
     def has_disk(self) -> bool:
         return self.spilling is not None
 
-    async def erase_disk(self, tenant: str) -> int | None:
-        return await self.spilling.destroy(tenant) if self.spilling else 0
+    async def erase_disk(self, tenant: str) -> bool:
+        return self.spilling is None or await self.spilling.destroy(tenant)
 
     async def load(self) -> Load:
         return await self._engine.call(self._load)

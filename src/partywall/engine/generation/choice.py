@@ -88,4 +88,4 @@ class Choice:
     def _usage(self) -> Usage:
         sequence = self.sequence
         prompt = len(sequence.claim.prompt)
-        return Usage(prompt, sequence.cached_tokens or 0, len(sequence.ids) - prompt)
+        return Usage(prompt, sequence.claim.cached_tokens or 0, len(sequence.ids) - prompt)

@@ -49,8 +49,14 @@ class GenerationLane:
         self._entries[sequence] = _Entry(choice, reply)
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
+        """One that was paused first gets back the pages that it had, or others would make its retry miss."""
         for sequence in sequences:
-            if sequence in self._entries:
+            if sequence not in self._entries:
+                continue
+            if sequence.computed < sequence.furthest and sequence.claim.is_to_be_retained:
+                del sequence.ids[sequence.furthest :]
+                self._entries[sequence] = _Entry(None, lambda event: None)
+            else:
                 self._remove(sequence)
 
     def end(self, error: PartywallError, tenant: str | None = None) -> None:
@@ -60,7 +66,7 @@ class GenerationLane:
                 self._remove(sequence).reply(error)
 
     def tidy(self) -> None:
-        self.pool.expire(self._clock())
+        self.pool.allowances.expire(self._clock())
 
     def step(self) -> bool:
         plan = self.scheduler.plan(self._clock())

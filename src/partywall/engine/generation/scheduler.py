@@ -70,6 +70,7 @@ class Scheduler:
         if sequence.lease is None:
             raise RuntimeError("work was recorded for a sequence that never started")
         sequence.computed += work.count
+        sequence.furthest = max(sequence.furthest, sequence.computed)
         self._pool.publish(sequence.lease, sequence.computed)
 
     def charge(self, sequence: Sequence, steps: float) -> None:
@@ -120,8 +121,8 @@ class Scheduler:
             if not (left and (lease := sequence.lease)):
                 break
             if count := min(left, sequence.pending, self._pool.reach(lease) - sequence.computed):
-                if sequence.cached_tokens is None:
-                    sequence.cached_tokens = lease.cached_tokens
+                if sequence.claim.cached_tokens is None:
+                    sequence.claim.cached_tokens = lease.cached_tokens
                 sequence.last_step = self.area.step
                 plan.append(Work(sequence, count, self._pool.extend(lease, sequence.computed + count)))
                 left -= count

@@ -21,6 +21,7 @@ MAX_PAGES = 2**20
 INDEX_BYTES = 512  # of memory, for each page on disk
 SHUTDOWN_SECONDS = 60
 ERASURE_SECONDS = 15
+HUNG_SECONDS = 10
 
 _BLOCK_BYTES = 4096
 _PROBE_SECONDS = 1
@@ -31,12 +32,14 @@ class Spilling:
         self.tier = DiskTier(files, 0, PAGE_TOKENS)
         self._engine = engine
         self._files = files
+        self._is_hung = False
         self._scanned: set[str] = set()
         self._probing: asyncio.Task[None] | None = None
 
     @property
-    def is_failing(self) -> bool:
-        return self._files.is_failing
+    def broken_promises(self) -> set[str]:
+        """Pages that wait for a hung disk stay in the working area, where they can keep others out."""
+        return ({"P2"} if self._files.is_failing else set()) | ({"P7"} if self._is_hung else set())
 
     def start(self) -> None:
         """Its share of the folder is known only now, when all models are loaded."""
@@ -66,13 +69,12 @@ class Spilling:
             if is_open:
                 self._scanned.add(tenant)
 
-    async def destroy(self, tenant: str) -> int | None:
-        """Remove the tenant's folder. Returns the tokens that it held, or None if it may still be there."""
+    async def destroy(self, tenant: str) -> bool:
+        """Remove the tenant's folder, after its last writes. False if that is not known to be done."""
         with suppress(TimeoutError):
             async with asyncio.timeout(ERASURE_SECONDS if self._files.is_open else 0):
-                files = await self._ask(lambda answer: self._files.destroy(tenant, answer))
-                return None if files is None else files * PAGE_TOKENS
-        return None
+                return bool(await self._ask(lambda answer: self._files.destroy(tenant, answer)))
+        return False
 
     def load(self) -> DiskLoad:
         """Call it on the engine's thread."""
@@ -97,3 +99,6 @@ class Spilling:
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
             self._files.probe()
+            was_hung, self._is_hung = self._is_hung, self._files.folder.seconds_on_one_file > HUNG_SECONDS
+            if self._is_hung and not was_hung:
+                log.error("the disk tier in %s doesn't answer, so P7 doesn't hold", self._files.folder.path)

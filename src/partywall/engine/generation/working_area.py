@@ -25,7 +25,7 @@ class Sequence:
     claim: Claim
     computed: int = 0
     lease: Lease | None = None
-    cached_tokens: int | None = None  # as of its first step
+    furthest: int = 0  # that it has computed, which is more than `computed` after a pause
     turn_ends: int = 0  # at this length
     last_step: int = 0
 
@@ -59,7 +59,7 @@ class TenantQueue:
         """
         if self.stopped_at is None:
             return float("inf")
-        is_paused = not self.running and self.waiting[0].cached_tokens is not None
+        is_paused = not self.running and self.waiting[0].furthest > 0
         return self.stopped_at + (len(self.waiting[0].ids) if is_paused else 0)
 
     @property
@@ -124,6 +124,7 @@ class WorkingArea:
             sequence
             for sequence in queue.running
             if sequence.lease and not sequence.lease.is_restoring
+            if sequence.computed < self._pool.reach(sequence.lease)
             if sequence.is_in_turn or not self._is_line_blocked
         ]
 
