@@ -23,6 +23,7 @@ PREFIX_SETS = [
 def short_turns(monkeypatch, caplog):
     """In proportion to the simulation's window."""
     monkeypatch.setattr("partywall.engine.generation.working_area.TURN", 5)
+    monkeypatch.setattr("partywall.engine.cache.pool._PAGES_IN_A_READ", 3)
     caplog.set_level(logging.CRITICAL)
 
 

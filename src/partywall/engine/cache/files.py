@@ -18,7 +18,6 @@ log = logging.getLogger(__name__)
 
 _PAGE_NAME = re.compile(r"[0-9a-f]{64}")
 _FOUND_AT_A_TIME = 256
-_READ_AHEAD = 32  # files
 
 
 class PageFiles:
@@ -94,11 +93,10 @@ class PageFiles:
     def read(self, scope: Scope, pages: Mapping[bytes, int], done: Callable[[int], None]) -> None:
         def job() -> Steps:
             files = [self._file(scope.tenant.name, key) for key in pages]
-            good = announced = 0
+            for file in files:
+                _start_reading(file)
+            good = 0
             for file, (key, page) in zip(files, pages.items(), strict=True):
-                for ahead in files[announced : good + _READ_AHEAD]:
-                    _start_reading(ahead)
-                announced = good + _READ_AHEAD
                 if (data := self._sealer.open(scope, key, self._read(file))) is None:
                     self.bad_pages += 1
                     break

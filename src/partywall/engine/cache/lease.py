@@ -122,8 +122,8 @@ class Lease:
         self.unreserved = 0  # pages that it may ask for beyond those
         self.published = 0
         self.coming: set[bytes] = set()  # keys that it is about to put in the index
-        self.is_restoring = False  # some of its hits are still on their way from disk
-        self.is_spoiled = False  # one of them never came, so it must start again
+        self.reads = 0  # of the disk, that have yet to bring its hits
+        self.is_spoiled = False  # one of them failed, so it must start again
         self.is_released = False
         self._pages: list[Page] = []
 

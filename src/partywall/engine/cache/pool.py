@@ -12,6 +12,8 @@ from partywall.engine.cache.lease import Claim, Lease, NoRoom, Page, Wait
 from partywall.engine.cache.pages import Pages
 from partywall.engine.cache.tier import DiskTier
 
+_PAGES_IN_A_READ = 16  # the disk fills these while the next are being zeroed
+
 
 class PagePool:
     """Pages are pinned, in use or retained. Each part has its own budget, so none can crowd out another.
@@ -86,16 +88,18 @@ class PagePool:
         lease = Lease(claim)
         lease.cached_tokens, lease.published = len(hits) * size, len(hits)
         self._set_aside(lease, reserved=wanted - len(hits) + hits.count(None), unreserved=most - wanted)
-        for page in hits:
-            lease.pages.append(self.pages.hold(page, leases=1) if page else self._new_page(lease))
-        if must_borrow:  # at once, so that a borrower never waits for a lender
-            self.extend(lease, tokens)
         on_disk = [position for position, page in enumerate(hits) if page is None]
         missing = range(len(hits), len(claim.ids) // size)
         lease.coming = {claim.key(position, size) for position in (*on_disk, *missing)}
         self._coming.update(lease.coming)
-        if on_disk:
-            self._restore(lease, on_disk)
+        for start in range(0, len(hits), _PAGES_IN_A_READ):
+            batch = hits[start : start + _PAGES_IN_A_READ]
+            lease.pages.extend(
+                self.pages.hold(page, leases=1) if page else self._new_page(lease) for page in batch
+            )
+            self._restore(lease, [position for position, page in enumerate(batch, start) if page is None])
+        if must_borrow:  # at once, so that a borrower never waits for a lender
+            self.extend(lease, tokens)
         return lease
 
     def reserve(self, lease: Lease, tokens: int) -> bool:
@@ -222,17 +226,20 @@ class PagePool:
                 del self._coming[key]
 
     def _restore(self, lease: Lease, positions: Sequence[int]) -> None:
-        def finish(is_whole: bool) -> None:
-            if not lease.is_released:
-                lease.is_restoring, lease.is_spoiled = False, not is_whole
-                for position in positions if is_whole else ():
-                    self._index(lease, position)
-            for page in wanted.values():
-                self.pages.hold(page, transfers=-1)
-
-        claim, lease.is_restoring = lease.claim, True
+        claim = lease.claim
+        if not (positions and self.disk and claim.scope):
+            return
         wanted = {
             claim.key(at, self.page_size): self.pages.hold(lease.pages[at], transfers=1) for at in positions
         }
-        if self.disk and claim.scope:
-            self.disk.read(claim.scope, wanted, finish)
+
+        def finish(is_whole: bool) -> None:
+            lease.reads -= 1
+            lease.is_spoiled |= not is_whole
+            for position in positions if is_whole and not lease.is_released else ():
+                self._index(lease, position)
+            for page in wanted.values():
+                self.pages.hold(page, transfers=-1)
+
+        lease.reads += 1
+        self.disk.read(claim.scope, wanted, finish)

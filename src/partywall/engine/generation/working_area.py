@@ -123,7 +123,7 @@ class WorkingArea:
         return [
             sequence
             for sequence in queue.running
-            if sequence.lease and not sequence.lease.is_restoring
+            if sequence.lease and not sequence.lease.reads
             if sequence.computed < self._pool.reach(sequence.lease)
             if sequence.is_in_turn or not self._is_line_blocked
         ]
