@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 
-from partywall.core.backend import Spills
+from partywall.core.backend import Replicated, Spills
 from partywall.core.errors import SetupError, Unavailable
 from partywall.core.scope import TenantPolicy
 from partywall.serving.allowances import allowance_warnings, retained_tokens
@@ -110,12 +110,20 @@ class Tender:
             taken_by_file=prefixes.taken_by_file() if prefixes else {},
             prefixes=prefixes.reports() if prefixes else {},
             prefix_revision=self._prefix_revision,
+            unconfirmed_replicas=self._unconfirmed_replicas(),
             spaces=self._spaces,
             has_disk=self._disk is not None,
         )
         if report != self._report or time.monotonic() >= self._report_due:
             await store.in_thread(write_report, store, self._tenancy.journal.server, model.name, report)
             self._report, self._report_due = report, time.monotonic() + REPORT_SECONDS
+
+    def _unconfirmed_replicas(self) -> list[str]:
+        """Without the secret, no replica was ever told of a stored prefix."""
+        backend, upstream = self.model.backend, self.model.config.upstream
+        if not (upstream and upstream.prefix_secret_env and isinstance(backend, Replicated)):
+            return []
+        return [replica["url"] for replica in backend.describe_replicas() if "P6" not in replica["promises"]]
 
     def _warn_of_allowances(self) -> None:
         warnings = allowance_warnings(self.model.name, self._spaces, self._policies or ())

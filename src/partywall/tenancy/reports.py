@@ -41,6 +41,7 @@ class ModelReport(BaseModel):
     taken_by_file: dict[str, int] = {}  # tokens, by a short hash of each page that the file declares
     prefixes: dict[str, PrefixReport] = {}
     prefix_revision: int = 0  # the backend has followed every addition and removal up to this one
+    unconfirmed_replicas: list[str] = []  # but for these, which may still have older prefixes
     spaces: dict[str, int] = {}  # the tokens that `cache_tokens` and `disk_tokens` divide, where they do
     has_disk: bool = False
 

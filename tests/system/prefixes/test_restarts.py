@@ -1,11 +1,12 @@
 """Prefixes outlive servers, and every gateway on a store follows them."""
 
+from contextlib import closing
 from functools import partial
 
 import yaml
 
 from tests.support.commands import command
-from tests.support.operated import Operated, at_once
+from tests.support.operated import Operated, Relay, at_once
 from tests.support.server import partywall, wait_for
 from tests.system.prefixes.calls import IN_FILE, add, cached, listed, text
 
@@ -82,3 +83,16 @@ def test_every_gateway_follows(checkpoint, tmp_path, postgresql):
         two.process.kill()  # its lease outlives it
         late = add(tmp_path, ["--config", one.config_file], "b", text("b"), "--wait", 0)
         assert (late.status, "not in effect yet" in late.out) == (1, True)
+
+
+def test_a_removal_that_a_replica_has_not_confirmed_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFIX_SECRET", "s" * 32)
+    with closing(Relay()) as relay:
+        upstream = relay.model["upstream"] | {"prefix_secret_env": "PREFIX_SECRET"}
+        config = {"models": [relay.model | {"upstream": upstream, "pinned_tokens": 64}]}
+        with Operated(tmp_path, config) as server:
+            prefix = {"name": "a", "model": "relay", "text": "Good fences make good neighbours. " * 5}
+            server.admin.post("/admin/prefixes", json=prefix).raise_for_status()
+            removal = server.admin.delete("/admin/prefixes/a").json()
+    assert not removal["confirmed"]
+    assert f"{relay.engine.url} may still share it" in removal["servers"][0]

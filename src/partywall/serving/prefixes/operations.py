@@ -107,9 +107,18 @@ class PrefixOperations:
         warnings = self._scrub()
         is_current = _has_followed(revision, [model])
         reports = await_reports(self._store, is_current, wait)
-        done = {server: is_current(model, report) for server, report in reports.of(model).items()}
-        servers = [f"server {server}: {'dropped' if done[server] else 'not dropped yet'}" for server in done]
-        return Removal(name=name, confirmed=all(done.values()), servers=servers, warnings=warnings)
+        confirmed, servers = True, []
+        for server, report in reports.of(model).items():
+            state = "dropped"
+            if not is_current(model, report):
+                confirmed, state = False, "not dropped yet"
+            elif replicas := ", ".join(report.unconfirmed_replicas):
+                confirmed, state = (
+                    False,
+                    f"dropped, but {replicas} may still share it: see `partywall alerts`",
+                )
+            servers.append(f"server {server}: {state}")
+        return Removal(name=name, confirmed=confirmed, servers=servers, warnings=warnings)
 
     def describe(self) -> list[dict[str, Any]]:
         """It has none of their text."""
