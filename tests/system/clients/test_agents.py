@@ -1,6 +1,6 @@
 """Clients of Responses and Messages: a forced call and a second turn, streamed and not.
 
-The model is small and rambles, so they set a temperature of 0. All else is their default.
+The model is small and rambles, so they set a temperature of 0, and some a length. All else is their default.
 """
 
 from typing import Literal
@@ -136,5 +136,5 @@ async def test_pydantic_ai(provider, stream):
     place, history = await run(QUESTION, output_type=Place)  # which it gets by forcing a call
     assert isinstance(place, Place)
     assert {part.part_kind for part in history[1].parts} == {"tool-call"}
-    text, history = await run(FOLLOW_UP, message_history=history)
+    text, history = await run(FOLLOW_UP, message_history=history, model_settings={"max_tokens": 32})
     assert text == history[-1].parts[0].content != ""

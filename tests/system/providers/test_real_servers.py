@@ -10,7 +10,7 @@ from partywall.checkpoint.hub import find_checkpoint
 from tests.support.driving import JUDGEMENT, VERDICT
 from tests.support.engines import audit, chat_gguf, llama_cpp, vllm
 from tests.support.server import CHAT_MODEL, Server
-from tests.system.providers.shapes import APIS, CHAT, chat
+from tests.system.providers.shapes import CHAT, chat
 
 SUPPORT = "You answer questions about trains, and you are brief. " * 16  # over one of vLLM's blocks of 128
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -58,7 +58,7 @@ def check_a_schema(server):
     jsonschema.validate(json.loads(choice["message"]["content"]), VERDICT)
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", ["openai", pytest.param("anthropic", marks=pytest.mark.soak)])
 def test_llama_cpp_with_two_layers_of_the_model(tmp_path, api):
     with (
         llama_cpp(chat_gguf(tmp_path, layers=2), tmp_path, "-c", 2 * WINDOW) as engine,
