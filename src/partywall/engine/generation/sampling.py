@@ -27,9 +27,12 @@ class Sampler:
         self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
         self._output: Counter[int] = Counter()
         self._count = 0
+        penalties = settings.presence_penalty, settings.frequency_penalty, settings.repetition_penalty - 1
+        self._adjusts = any((*penalties, settings.logit_bias, settings.min_tokens))
 
     def choose(self, logits: Logits, forbidden: NDArray[np.bool_] | None = None) -> int:
-        logits = self._adjusted(logits)
+        if self._adjusts or forbidden is not None:
+            logits = self._adjusted(logits)
         if forbidden is not None:
             logits[forbidden] = -np.inf
         greedy = self._settings.temperature < _GREEDY_BELOW
