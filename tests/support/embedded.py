@@ -5,9 +5,10 @@ from collections import Counter
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import get_args
 
 from partywall.config.disk import DiskCacheConfig
-from partywall.config.models import ModelConfig
+from partywall.config.models import ModelConfig, Quantization
 from partywall.core.admission import admit
 from partywall.core.jobs import Delta, Generation, Sampling, TokenPrompt
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
@@ -16,6 +17,7 @@ from partywall.server import Backends
 from partywall.serving.loading import load_model
 
 TENANTS = [TenantPolicy("a"), TenantPolicy("b")]
+ARITHMETICS = [{}, {"kv_cache_dtype": "float32"}, *({"quantize": name} for name in get_args(Quantization))]
 
 
 def scope_of(tenant, **narrowing):

@@ -19,6 +19,8 @@ from partywall.config.section import Section
 from partywall.config.upstream import UpstreamConfig
 from partywall.core.retention import Eviction
 
+Quantization = Literal["int16", "int8", "int4"]
+
 _NEVER_IGNORED = {
     **dict.fromkeys(["cache_salt", "prompt_cache_key", "user", "safety_identifier"], "narrows a scope"),
     **dict.fromkeys(["metadata", "metadata.user_id"], "narrows a scope in the Messages protocol"),
@@ -109,7 +111,7 @@ class ModelConfig(Section):
     # The embedded engine's.
     kv_cache_tokens: PositiveInt | None = None
     kv_cache_dtype: Literal["int16", "float32"] = "int16"
-    quantize: Literal["int8"] | None = None
+    quantize: Quantization | None = None
     eviction: Eviction = "reserved"
     working_share: float = Field(default=0.5, gt=0, le=1)
     max_batch_tokens: int | None = Field(default=None, ge=1, le=8192)

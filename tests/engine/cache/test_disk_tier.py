@@ -18,7 +18,7 @@ from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.engine.cache.files import PageFiles
 from partywall.engine.cache.folder import folder_name
 from partywall.engine.cache.sealing import PageSealer
-from tests.support.embedded import embedded, generate, scope_of, until
+from tests.support.embedded import ARITHMETICS, embedded, generate, scope_of, until
 
 SMALL = {"name": "tiny", "max_model_len": 256, "kv_cache_tokens": 2048}
 # Their shares of memory round to nothing, so each page goes to disk as its request ends.
@@ -54,7 +54,7 @@ def disk(tmp_path):
     return tmp_path / "disk"
 
 
-@pytest.mark.parametrize("settings", [{}, {"quantize": "int8"}, {"kv_cache_dtype": "float32"}], ids=str)
+@pytest.mark.parametrize("settings", ARITHMETICS, ids=str)
 async def test_pages_come_back_from_disk_to_the_bit_and_only_to_their_scope(serve, settings):
     async with serve(**settings) as backend:
         cold = await generate(backend, ids(0), 8)

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from partywall.core.errors import Fault, Forbidden, Unavailable
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.scope import TenantPolicy
-from tests.support.embedded import count_computed, embedded, generate, scope_of, until
+from tests.support.embedded import ARITHMETICS, count_computed, embedded, generate, scope_of, until
 
 SMALL = {"max_model_len": 256, "kv_cache_tokens": 2048}
 
@@ -173,7 +173,7 @@ async def test_pooled_eviction_gives_up_only_the_cache_state(tiny_checkpoint):
     assert sum(cached for _, cached, _ in flooded) < sum(cached for _, cached, _ in alone)
 
 
-@pytest.mark.parametrize("settings", [{}, {"quantize": "int8"}, {"kv_cache_dtype": "float32"}], ids=str)
+@pytest.mark.parametrize("settings", ARITHMETICS, ids=str)
 async def test_bits_are_the_same_alone_or_batched_cold_or_cached_however_chunked(tiny_checkpoint, settings):
     prompts = [ids(0, 290) + ids(n, 5 * n) for n in range(1, 9)]
     async with embedded(tiny_checkpoint, threads=1, max_batch_tokens=7, **settings) as backend:
@@ -187,11 +187,12 @@ async def test_bits_are_the_same_alone_or_batched_cold_or_cached_however_chunked
             assert await asyncio.gather(*together) == cold
 
 
-async def test_a_pool_full_of_nan_and_a_marker_leaves_no_trace(tiny_checkpoint):
+@pytest.mark.parametrize("quantize", [None, "int16"])
+async def test_a_pool_full_of_nan_and_a_marker_leaves_no_trace(tiny_checkpoint, quantize):
     prompts = [ids(n, length) for n, length in enumerate([1, 15, 16, 17, 130])]
-    async with embedded(tiny_checkpoint, **SMALL) as backend:
+    async with embedded(tiny_checkpoint, quantize=quantize, **SMALL) as backend:
         clean = [await generate(backend, prompt, 20) for prompt in prompts]
-    async with embedded(tiny_checkpoint, **SMALL) as backend:
+    async with embedded(tiny_checkpoint, quantize=quantize, **SMALL) as backend:
         marker, memory = 1234.5, backend.kv.memory.view(np.float32)
         memory[..., 0::2], memory[..., 1::2] = np.nan, marker
         assert await asyncio.gather(*(generate(backend, prompt, 20) for prompt in prompts)) == clean
@@ -255,7 +256,7 @@ async def test_an_index_entry_of_another_scope_is_never_read(tiny_checkpoint, mo
 async def test_values_that_are_not_finite_fail_one_request_and_are_not_cached(tiny_checkpoint):
     async with embedded(tiny_checkpoint) as backend:
         good = await generate(backend, [5] * 40, scope="b")
-        backend.decoder._embeddings.panels[0, :, 4] = np.nan  # of token 4
+        backend.decoder._embeddings.panels["weights"][0, :, 4] = np.nan  # of token 4
         for _ in range(2):
             bad, neighbour = await asyncio.gather(
                 generate(backend, [4] * 40), generate(backend, [5] * 40, scope="b"), return_exceptions=True

@@ -62,24 +62,35 @@ async def test_tiny_checkpoint(name, tmp_path):
     for kv_dtype, tolerance in TOLERANCES.items():
         async with embedded(tmp_path, kv_cache_dtype=kv_dtype) as backend:
             assert await largest_error(backend, reference, prompt) < tolerance
+    async with embedded(tmp_path, quantize="int16") as backend:
+        assert await largest_error(backend, reference, prompt) < 0.03
 
 
-@pytest.mark.parametrize("kv_dtype", TOLERANCES)
-async def test_real_model(kv_dtype):
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        *(({"kv_cache_dtype": name}, limit) for name, limit in TOLERANCES.items()),
+        ({"quantize": "int16"}, 0.03),
+    ],
+    ids=str,
+)
+async def test_real_model(settings, tolerance):
     reference = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
     text = " ".join(
         f"On day {day} the harbour froze, and {day * 7} ships waited for the thaw." for day in range(16)
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
-    async with embedded(CHAT_MODEL, kv_cache_dtype=kv_dtype) as backend:
+    async with embedded(CHAT_MODEL, **settings) as backend:
         error = await largest_error(backend, reference, prompt["input_ids"])
-    print(f"largest error with {kv_dtype} KV: {error:.1e}")
-    assert error < TOLERANCES[kv_dtype]
+    print(f"largest error with {settings}: {error:.1e}")
+    assert error < tolerance
 
 
-async def test_int8_stays_near_the_stored_weights(tmp_path):
+@pytest.mark.parametrize(("quantize", "tolerance"), [("int16", 0.002), ("int8", 0.1), ("int4", 0.4)])
+@pytest.mark.parametrize("kv_dtype", TOLERANCES)
+async def test_a_format_stays_near_the_stored_weights(tmp_path, quantize, tolerance, kv_dtype):
     reference = write_decoder(tmp_path, tie_word_embeddings=True, initializer_range=0.05)
     prompt = np.random.default_rng(0).integers(VOCABULARY, size=100).tolist()
-    async with embedded(tmp_path, quantize="int8", kv_cache_dtype="float32") as backend:
-        assert 1e-4 < await largest_error(backend, reference, prompt) < 0.05
+    async with embedded(tmp_path, quantize=quantize, kv_cache_dtype=kv_dtype) as backend:
+        assert tolerance / 20 < await largest_error(backend, reference, prompt) < tolerance

@@ -10,7 +10,7 @@ def server(tmp_path_factory, tiny):
     models += [
         {"name": "chat", "source": CHAT_MODEL, "max_model_len": 256, "kv_cache_tokens": 1024},
         {"name": "small-batches", "source": REAL["minilm"], "max_batch_tokens": 64, "truncate": True},
-        {"name": "int8", "source": REAL["minilm"], "quantize": "int8"},
+        *({"name": name, "source": REAL["minilm"], "quantize": name} for name in ("int16", "int8", "int4")),
     ]
     with Server(tmp_path_factory.mktemp("pooling"), {"models": models}) as server:
         yield server

@@ -40,10 +40,12 @@ def test_vectors_of_real_models(server, within, name):
     )
 
 
-def test_int8_vectors_stay_close(server, within):
-    ours, exact = embed(server, TEXTS, "int8"), embed(server, TEXTS)
-    within(ours, exact, 1e-2)
+@pytest.mark.parametrize(("name", "tolerance"), [("int16", 5e-4), ("int8", 1e-2), ("int4", 0.1)])
+def test_quantised_vectors_stay_close_and_ignore_their_batch(server, within, name, tolerance):
+    ours, exact = embed(server, TEXTS, name), embed(server, TEXTS)
+    within(ours, exact, tolerance)
     assert not np.array_equal(ours, exact)
+    assert np.array_equal(ours, [embed(server, text, name)[0] for text in TEXTS])
 
 
 @pytest.mark.parametrize("name", ["xlmr-bare", "xlmr-dense"])

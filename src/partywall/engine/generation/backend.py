@@ -27,6 +27,7 @@ from partywall.engine.generation.guidance import Guidance
 from partywall.engine.generation.lane import Emit, GenerationLane
 from partywall.engine.generation.sizing import plan_pool, window_that_fits
 from partywall.engine.generation.spilling import Spilling
+from partywall.engine.kernels.formats import FORMATS
 from partywall.engine.kernels.paged import PAGE_TOKENS, KVLayout, KVPages
 from partywall.engine.loop import Engine
 from partywall.engine.models.decoder import Decoder
@@ -64,11 +65,12 @@ class EmbeddedGenerator:
 
         shape, weights = DecoderConfig.read(checkpoint), Weights(checkpoint, hashed=folder is not None)
         layout = KVLayout(
-            len(shape.sliding_windows), shape.heads, shape.kv_heads, shape.head_dim, config.kv_cache_dtype
+            *(len(shape.sliding_windows), shape.heads, shape.kv_heads, shape.head_dim, config.kv_cache_dtype),
+            is_quantized=config.quantize is not None,
         )
-        int8 = config.quantize == "int8"
+        weight_format = FORMATS[config.quantize]
         engine.memory.claim(
-            weights.size(int8=int8),
+            Decoder.size(weights, weight_format),
             checkpoint.source,
             "free some, choose a smaller model, or set `quantize: int8`",
         )
@@ -81,7 +83,7 @@ class EmbeddedGenerator:
         budget = config.max_batch_tokens or DEFAULT_BATCH_TOKENS
         self.kv = KVPages(layout, partition.total)
         self.decoder = Decoder(
-            shape, weights, self.kv, engine.team, max_rows=budget, max_len=window, int8=int8
+            shape, weights, self.kv, engine.team, max_rows=budget, max_len=window, weight_format=weight_format
         )
         self.spilling: Spilling | None = None
         if folder:

@@ -1,7 +1,7 @@
-"""Functions of each lane, good to float32's precision. A NaN stays a NaN, so that the engine sees it."""
+"""Functions of each lane, as exact as float32 unless rough. A NaN stays one, so that the engine sees it."""
 
 from partywall.engine.kernels.compiler import inlined
-from partywall.engine.kernels.vector import Vector, fma, shift_into_exponent, where_less
+from partywall.engine.kernels.vector import Vector, absolute, fma, shift_into_exponent, where_less
 
 # Adding this rounds a float to an integer, and leaves that integer plus the exponent bias in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
@@ -22,6 +22,16 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
+def rough_exp2(x: Vector) -> Vector:
+    """2^x for x up to 0, within 4e-6. Exactly 1 at 0, and exactly 0 at minus infinity."""
+    bounded = where_less(x, -127.0, -127.0, x)
+    rounded = bounded + _ROUNDER
+    rest = bounded - (rounded - _ROUNDER)
+    series = fma(fma(fma(fma(rest, 0.00958285, 0.05590642), rest, 0.24024099), rest, 0.69312419), rest, 1.0)
+    return series * shift_into_exponent(rounded)
+
+
+@inlined
 def silu(x: Vector) -> Vector:
     return x / (1.0 + exp(0.0 - x))
 
@@ -34,3 +44,12 @@ def gelu(x: Vector) -> Vector:
     series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
     tail = series * t * 0.5 * exp(x * x * -0.5)
     return x * where_less(x, 0.0, tail, 1.0 - tail)
+
+
+@inlined
+def rough_gelu(x: Vector) -> Vector:
+    """Within 2e-6, in half the time. The series is a minimax fit to the logarithm of the normal's tail."""
+    size = absolute(x)
+    series = fma(fma(fma(size, -4.88117256e-4, 7.19880549e-3), size, -5.21468026e-2), size, -0.459595712)
+    tail = rough_exp2(fma(fma(series, size, -1.15100058), size, -1.0))
+    return where_less(x, 0.0, 0.0, x) - size * tail

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from partywall.engine.kernels.host import LANES, PANEL, round_up
+from partywall.engine.kernels.host import LANES, round_up
+
+WIDEST = 64
+"""The most floats that a kernel loads from a row at once."""
 
 _HUGE_PAGE = 2**21
 _ARENA_BYTES = 64 * _HUGE_PAGE
@@ -49,7 +52,7 @@ class Rows:
     @classmethod
     def allocate(cls, count: int, width: int) -> "Rows":
         # The extra line keeps rows whose width is a power of two out of each other's cache sets.
-        return cls(aligned_zeros((count, round_up(width, PANEL) + LANES), np.float32), width)
+        return cls(aligned_zeros((count, round_up(width, WIDEST) + LANES), np.float32), width)
 
     @property
     def stride(self) -> int:
@@ -61,5 +64,5 @@ class Rows:
 
 
 def padded_floats(values: NDArray[Any]) -> NDArray[np.float32]:
-    """A vector of weights in float32, with zeros after it to a whole panel."""
-    return np.pad(values.astype(np.float32), (0, -len(values) % PANEL))
+    """A vector of weights in float32, with zeros after it."""
+    return np.pad(values.astype(np.float32), (0, -len(values) % WIDEST))

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from partywall.engine.kernels.compiler import Pointer, as_floats, at, part_of, routine
+from partywall.engine.kernels.compiler import Pointer, at, inlined, like, part_of, view
 from partywall.engine.kernels.host import LANES, round_up
 from partywall.engine.kernels.memory import Rows, aligned_zeros
 from partywall.engine.kernels.program import Program
-from partywall.engine.kernels.vector import fma, largest, load, splat, store, total, where_less
+from partywall.engine.kernels.rounding import INT16_MAX, int16_scale, peak_of
+from partywall.engine.kernels.vector import keep_first, load, store
 
 PAGE_TOKENS = LANES
 
@@ -24,6 +25,12 @@ class KVLayout:
     kv_heads: int
     head_dim: int
     dtype: Literal["int16", "float32"] = "float32"
+    is_quantized: bool = False  # the model
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether attention multiplies the pages' integers as they are."""
+        return self.is_quantized and self.dtype == "int16"
 
     @property
     def padded_dim(self) -> int:
@@ -99,7 +106,7 @@ def write_kv(program: Program, qkv: Rows, kv: KVPages, layer: int, placement: Ro
         _write_kv,
         *(qkv.padded[:, layout.heads * layout.head_dim :], qkv.stride, layout.kv_heads, layout.head_dim),
         *(*kv.of_layer(layer), placement.positions, placement.tables, placement.pages),
-        layout.dtype == "int16",
+        *(layout.dtype == "int16", layout.is_integer),
     )
 
 
@@ -107,7 +114,7 @@ def _write_kv(
     part: int, parts: int, rows: int, scratch: Pointer,
     source: Pointer, stride: int, kv_heads: int, head_dim: int,
     memory: Pointer, page_stride: int, head_stride: int, padded_dim: int,
-    positions: Pointer, tables: Pointer, pages: Pointer, is_int16: int,
+    positions: Pointer, tables: Pointer, pages: Pointer, is_int16: int, is_integer: int,
 ) -> None:  # fmt: skip
     first, end = part_of(rows, part, parts)
     for row in range(first, end):
@@ -116,33 +123,23 @@ def _write_kv(
         for head in range(kv_heads):
             keys = at(page, head * head_stride)
             values = at(keys, (PAGE_TOKENS + slot) * padded_dim)
-            scales = as_floats(at(keys, 2 * PAGE_TOKENS * padded_dim))
+            scales = view(at(keys, 2 * PAGE_TOKENS * padded_dim), np.float32)
             key = at(source, row * stride + head * head_dim)
+            value = at(key, kv_heads * head_dim)
 
-            scales[slot] = _scale_into(scratch, key, head_dim, is_int16)
-            for i in range(head_dim):
-                store(keys, i * PAGE_TOKENS + slot, load(scratch, i, 1))
-            scales[PAGE_TOKENS + slot] = _scale_into(
-                scratch, at(key, kv_heads * head_dim), head_dim, is_int16
-            )
+            key_scale = value_scale = np.float32(1)
+            if is_int16:
+                key_scale = int16_scale(key, head_dim) if is_integer else _full_range(key, head_dim)
+                value_scale = _full_range(value, head_dim)
+            scales[slot], scales[PAGE_TOKENS + slot] = key_scale, value_scale
+            rounded = like(scratch, memory)
             for i in range(0, padded_dim, LANES):
-                store(values, i, load(scratch, i, LANES))
+                store(rounded, i, load(key, i, LANES) / key_scale)
+                store(values, i, keep_first(load(value, i, LANES), head_dim - i, 0.0) / value_scale)
+            for i in range(head_dim):
+                keys[i * PAGE_TOKENS + slot] = rounded[i]
 
 
-@routine
-def _scale_into(out: Pointer, x: Pointer, count: int, is_int16: int) -> Any:
-    """Write `x` over its scale, with zeros after it. Returns the scale, which is finite only if `x` is."""
-    for i in range(0, count, LANES):
-        store(out, i, load(x, i, LANES))
-    store(out, count, splat(0.0, LANES))
-    if not is_int16:
-        return np.float32(1)
-    peaks, poison = splat(1e-30, LANES), splat(0.0, LANES)
-    for i in range(0, count, LANES):
-        lanes = load(out, i, LANES)
-        sizes = where_less(lanes, 0.0, 0.0 - lanes, lanes)
-        peaks, poison = where_less(peaks, sizes, sizes, peaks), fma(lanes, 0.0, poison)
-    scale = (largest(peaks) + total(poison)) / np.float32(32767)
-    for i in range(0, count, LANES):
-        store(out, i, load(out, i, LANES) / scale)
-    return scale
+@inlined
+def _full_range(x: Pointer, count: int) -> Any:
+    return peak_of(x, count) / np.float32(INT16_MAX)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.core.partition import pages_for
-from partywall.engine.kernels.attention import attend
+from partywall.engine.kernels.attention.attend import attend
 from partywall.engine.kernels.heads import norm_heads, rotate
 from partywall.engine.kernels.linear import Then, linear
 from partywall.engine.kernels.matrix import Matrix, interleave
@@ -34,10 +34,10 @@ class Chunk:
 class Decoder:
     def __init__(
         self, config: DecoderConfig, weights: Weights, kv: KVPages, team: Team,
-        *, max_rows: int, max_len: int, int8: bool = False,
+        *, max_rows: int, max_len: int, weight_format: type[Matrix],
     ) -> None:  # fmt: skip
-        self._config, self._weights, self._kv, self._team, self._int8 = config, weights, kv, team, int8
-        self._arena = Arena()
+        self._config, self._weights, self._kv, self._team = config, weights, kv, team
+        self._arena, self._format = Arena(), weight_format
         self._placement = RowLayout(max_rows, max_rows * pages_for(max_len, PAGE_TOKENS))
         self._rotations = rotation_table(config.rope, config.head_dim, max_len)
 
@@ -48,7 +48,7 @@ class Decoder:
         self._gated = Rows.allocate(max_rows, config.intermediate)
         self._logits = Rows.allocate(max_rows, config.vocab_size)
 
-        self._embeddings = self._pack(*self._take("model.embed_tokens", config.vocab_size, config.hidden))
+        self._embeddings = self._pack_vocabulary("model.embed_tokens")
         # Once the last layer has its keys and values, only the rows whose logits are wanted go on.
         self._body, self._tail = Program(), Program()
         for layer in range(len(config.sliding_windows)):
@@ -57,7 +57,14 @@ class Decoder:
             self._add_attention(rest, layer)
             self._add_mlp(rest, layer)
         self._add_head(self._tail)
+        self._whole = Program(self._body, self._tail)
         weights.finish("*.rotary_emb.inv_freq")
+
+    @staticmethod
+    def size(weights: Weights, weight_format: type[Matrix]) -> int:
+        """About how many bytes it will take."""
+        vocabulary_format = weight_format.for_vocabulary()
+        return weights.size(lambda name: (weight_format if ".layers." in name else vocabulary_format).bits)
 
     def forward(self, chunks: Sequence[Chunk]) -> list[NDArray[np.float32] | None]:
         """Each chunk's logits, valid until the next call, or None if its values are not finite."""
@@ -69,15 +76,14 @@ class Decoder:
             picks += range(placement.rows - chunk.logits, placement.rows)
         x, qkv = self._x.values[: placement.rows], self._qkv.values[: placement.rows]
         x[:] = self._embeddings.rows(np.array([token for chunk in chunks for token in chunk.ids]))
-        self._team.run(self._body, placement.rows)
+        self._team.run(self._whole if len(picks) == placement.rows else self._body, placement.rows)
         finite_rows = np.logical_and(np.isfinite(x).all(axis=1), np.isfinite(qkv).all(axis=1))
 
-        if len(picks) < placement.rows:
+        if 0 < len(picks) < placement.rows:
             x[: len(picks)], qkv[: len(picks)] = x[picks], qkv[picks]
             placement.clear()
             for chunk in chunks:
                 placement.add(chunk.start + len(chunk.ids) - chunk.logits, chunk.logits, chunk.pages)
-        if picks:
             self._team.run(self._tail, len(picks))
 
         logits = self._logits.values[: len(picks)]
@@ -141,7 +147,7 @@ class Decoder:
         config, output = self._config, self._embeddings
         # Like Transformers, trust an output layer that is stored over a config that calls it tied.
         if "lm_head.weight" in self._weights or not config.tied_embeddings:
-            output = self._pack(*self._take("lm_head", config.vocab_size, config.hidden))
+            output = self._pack_vocabulary("lm_head")
         self._add_norm(program, "model.norm")
         linear(program, self._normed, output, self._logits)
 
@@ -156,4 +162,8 @@ class Decoder:
         return weight, self._weights.take(f"{name}.bias", outputs) if bias else np.zeros(outputs, np.float32)
 
     def _pack(self, weight: NDArray[Any], bias: NDArray[Any]) -> Matrix:
-        return Matrix.pack(self._arena, weight, bias, int8=self._int8)
+        return self._format(self._arena, weight, bias)
+
+    def _pack_vocabulary(self, name: str) -> Matrix:
+        weight, _ = self._take(name, self._config.vocab_size, self._config.hidden)
+        return self._format.for_vocabulary()(self._arena, weight)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from partywall.checkpoint.hub import Checkpoint
-from partywall.engine.kernels.attention import MAX_HEAD_DIM, MAX_QUERIES
+from partywall.engine.kernels.attention.scratch import MAX_HEAD_DIM, MAX_QUERIES
 from partywall.engine.models import rope
 from partywall.engine.models.weights import unsupported
 

@@ -1,7 +1,7 @@
 """The encoder: BERT, RoBERTa and XLM-RoBERTa, over inputs packed end to end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.core.partition import pages_for
-from partywall.engine.kernels.attention import attend
+from partywall.engine.kernels.attention.attend import attend
 from partywall.engine.kernels.linear import Then, linear
 from partywall.engine.kernels.matrix import Matrix
 from partywall.engine.kernels.memory import Arena, Rows
@@ -34,16 +34,25 @@ class Passage:
 
 class Encoder:
     def __init__(
-        self, config: EncoderConfig, weights: Weights, team: Team, *, max_rows: int, int8: bool = False
+        self,
+        config: EncoderConfig,
+        weights: Weights,
+        team: Team,
+        *,
+        max_rows: int,
+        weight_format: type[Matrix],
     ) -> None:
-        self._config, self._weights, self._team, self._int8 = config, weights, team, int8
-        self._arena = Arena()
+        self._config, self._weights, self._team = config, weights, team
+        self._arena, self._format = Arena(), weight_format
         self.prefix = next(
             (name for name in ("bert.", "roberta.") if f"{name}embeddings.word_embeddings.weight" in weights),
             "",
         )
         # Keys and values don't outlive their layer, so all layers use the same pages.
-        self._kv = KVPages(KVLayout(1, config.heads, config.heads, config.hidden // config.heads), max_rows)
+        layout = KVLayout(1, config.heads, config.heads, config.hidden // config.heads)
+        if weight_format.bits:
+            layout = replace(layout, dtype="int16", is_quantized=True)
+        self._kv = KVPages(layout, max_rows)
         self._placement = RowLayout(max_rows, max_rows)
 
         self._x = Rows.allocate(max_rows, config.hidden)  # the residual stream
@@ -63,6 +72,11 @@ class Encoder:
             self._add_keys_and_values(self._body, name)
             self._add_attention(rest, name)
             self._add_mlp(rest, name)
+
+    @staticmethod
+    def size(weights: Weights, weight_format: type[Matrix]) -> int:
+        """About how many bytes it will take. Embeddings are only looked up, so they stay as stored."""
+        return weights.size(lambda name: weight_format.bits if "encoder.layer." in name else None)
 
     def forward(self, passages: Sequence[Passage]) -> list[Floats]:
         """Each passage's last states, as [output, hidden], valid until the next call."""
@@ -115,7 +129,7 @@ class Encoder:
     def _add_mlp(self, program: Program, name: str) -> None:
         up = self._pack([f"{name}.intermediate.dense"], self._config.intermediate, self._config.hidden)
         down = self._pack([f"{name}.output.dense"], self._config.hidden, self._config.intermediate)
-        linear(program, self._x, up, self._expanded, Then.GELU)
+        linear(program, self._x, up, self._expanded, Then.ROUGH_GELU if up.bits else Then.GELU)
         linear(program, self._expanded, down, self._x, Then.ADD)
         self._add_norm(program, f"{name}.output.LayerNorm")
 
@@ -128,7 +142,7 @@ class Encoder:
         """Linear layers that read the same rows, side by side."""
         weight = np.concatenate([self._take(f"{name}.weight", outputs, inputs) for name in names])
         bias = np.concatenate([self._take(f"{name}.bias", outputs) for name in names])
-        return Matrix.pack(self._arena, weight, bias, int8=self._int8)
+        return self._format(self._arena, weight, bias)
 
     def _take(self, name: str, *shape: int) -> NDArray[Any]:
         return self._weights.take(self.prefix + name, *shape)

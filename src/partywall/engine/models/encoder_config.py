@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from partywall.checkpoint.hub import Checkpoint
-from partywall.engine.kernels.attention import MAX_HEAD_DIM
+from partywall.engine.kernels.attention.scratch import MAX_HEAD_DIM
 from partywall.engine.models.weights import unsupported
 from partywall.text.pooling import ROBERTAS
 

@@ -1,6 +1,6 @@
 """Reads a checkpoint's tensors strictly: each is there, has its shape, and is used."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from hashlib import sha256
@@ -47,11 +47,15 @@ class Weights:
             raise RuntimeError("these weights were not hashed")
         return self._hash.digest()
 
-    def size(self, *, int8: bool = False) -> int:
-        """About how many bytes the weights take once they are loaded."""
-        if int8:
-            return sum(prod(self.shape(name)) for name in self._files) * 17 // 16
-        return sum(path.stat().st_size for path in set(self._files.values()))
+    def size(self, bits_of: Callable[[str], float | None]) -> int:
+        """The bytes that the tensors take once loaded. `bits_of` a name is None if it stays as stored."""
+        total = 0.0
+        for name, path in self._files.items():
+            with self._open(path) as file:
+                tensor = file.get_slice(name)
+                stored_bits = 32 if tensor.get_dtype() == "F32" else 16
+                total += prod(tensor.get_shape()) * (bits_of(name) or stored_bits) / 8
+        return round(total)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._files:

@@ -10,8 +10,9 @@ from partywall.core.admission import Admitted, Backlog, Capacity
 from partywall.core.backend import PROMISES, Load
 from partywall.core.errors import Forbidden, PartywallError
 from partywall.core.jobs import Pooling
+from partywall.engine.kernels.formats import FORMATS
 from partywall.engine.loop import Engine
-from partywall.engine.models.encoder import Floats
+from partywall.engine.models.encoder import Encoder, Floats
 from partywall.engine.models.encoder_config import EncoderConfig
 from partywall.engine.models.weights import Weights
 from partywall.engine.pooling.lane import PoolingLane, Request
@@ -34,15 +35,17 @@ class EmbeddedPooler:
         self._engine = engine
         self._backlog = Backlog(config.max_queue or DEFAULT_QUEUE)
 
-        shape, weights, int8 = EncoderConfig.read(checkpoint), Weights(checkpoint), config.quantize == "int8"
+        shape, weights = EncoderConfig.read(checkpoint), Weights(checkpoint)
+        weight_format = FORMATS[config.quantize]
         engine.memory.claim(
-            weights.size(int8=int8), checkpoint.source, "free some, or choose a smaller model"
+            Encoder.size(weights, weight_format), checkpoint.source, "free some, or choose a smaller model"
         )
         budget = config.max_batch_tokens or DEFAULT_BATCH_TOKENS
         max_rows = max(budget, capacity.max_model_len, settings.late.query_length)
         model = PoolingModel(
-            checkpoint, shape, settings, weights, tokenizer, engine.team, max_rows=max_rows, int8=int8
-        )
+            checkpoint, shape, settings, weights, tokenizer, engine.team,
+            max_rows=max_rows, weight_format=weight_format,
+        )  # fmt: skip
         self.lane = PoolingLane(model, budget)
 
     @property

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.checkpoint.hub import Checkpoint
+from partywall.engine.kernels.formats.stored import StoredMatrix
 from partywall.engine.kernels.linear import linear
-from partywall.engine.kernels.matrix import Matrix
 from partywall.engine.kernels.memory import Arena, Rows
 from partywall.engine.kernels.program import Program, Team
 from partywall.engine.models.encoder import Floats
@@ -85,7 +85,7 @@ class Head:
         biases: NDArray[Any] | None = weights.take(f"{name}.bias", outputs) if bias else None
         x, out = Rows.allocate(self._max_rows, self._width), Rows.allocate(self._max_rows, outputs)
         program = Program()
-        linear(program, x, Matrix.pack(self._arena, weight, biases), out)
+        linear(program, x, StoredMatrix(self._arena, weight, biases), out)
 
         def dense(rows: Floats) -> Floats:
             x.values[: len(rows)] = rows

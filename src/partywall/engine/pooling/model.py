@@ -3,6 +3,7 @@
 from partywall.checkpoint.hub import Checkpoint
 from partywall.core.errors import SetupError
 from partywall.core.jobs import Pooling
+from partywall.engine.kernels.matrix import Matrix
 from partywall.engine.kernels.program import Team
 from partywall.engine.models.encoder import Encoder, Floats, Passage
 from partywall.engine.models.encoder_config import EncoderConfig
@@ -24,12 +25,12 @@ _UNUSED_TENSORS = (
 class PoolingModel:
     def __init__(
         self, checkpoint: Checkpoint, config: EncoderConfig, settings: PoolingSettings, weights: Weights,
-        tokenizer: Tokenizer, team: Team, *, max_rows: int, int8: bool = False,
+        tokenizer: Tokenizer, team: Team, *, max_rows: int, weight_format: type[Matrix],
     ) -> None:  # fmt: skip
         self._is_late, self._late = settings.task == "late_interaction", settings.late
         self._skipped = frozenset(map(tokenizer.token_id, settings.late.skipped))
         self._expansion = _expansion(checkpoint, settings, tokenizer)
-        self.encoder = Encoder(config, weights, team, max_rows=max_rows, int8=int8)
+        self.encoder = Encoder(config, weights, team, max_rows=max_rows, weight_format=weight_format)
         self._head = Head(checkpoint, settings, weights, team, prefix=self.encoder.prefix, max_rows=max_rows)
         weights.finish(*_UNUSED_TENSORS)
 
