@@ -1,6 +1,7 @@
 """The one place that wires the parts together, and the life of the serving process."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -210,6 +211,7 @@ def run(
             raise SetupError(
                 "memory ran out while loading: free some, choose a smaller model, or lower kv_cache_tokens"
             ) from None
+        gc.freeze()  # what exists by now stays, so no collection need look through it again
         uvloop.run(_serve(server, models, tenants, admin, on_ready))
 
 

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Self
 
 from partywall.checkpoint.hub import Checkpoint
@@ -137,16 +138,15 @@ class ChatTemplate:
 
     def begun(self, prompt: Tokens) -> str:
         """What a reply to this prompt goes on from, for its reader."""
-        form, tail = self.reply_format, OutputText(self._tokenizer.vocabulary)
-        marker = marker_for(form, self._tokenizer.controls.aliases)
-        controls = self._tokenizer.vocabulary.controls
-        marked = [
-            marker.flush() + marker.by_spelling.get(controls[token], controls[token])
-            if token in controls
-            else marker.feed(tail.push(token))
-            for token in prompt.ids[-_TAIL:]
-        ]
-        return opened_by("".join(marked) + marker.flush(), form)
+        form, vocabulary = self.reply_format, self._tokenizer.vocabulary
+        marker, tail = marker_for(form, self._tokenizer.controls.aliases), OutputText(vocabulary)
+        marked = ""
+        for control, run in groupby(prompt.ids[-_TAIL:], vocabulary.controls.get):
+            if control is None:
+                marked += marker.feed(tail.push_bytes(b"".join(map(vocabulary.visible, run))))
+            else:
+                marked += marker.flush() + marker.by_spelling.get(control, control) * len(list(run))
+        return opened_by(marked + marker.flush(), form)
 
     def encode(
         self,

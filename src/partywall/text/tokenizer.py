@@ -69,10 +69,12 @@ class Tokenizer:
         """The id of one of NAMED_TOKENS."""
         return self.token_id(self.named_tokens[name]) if name in self.named_tokens else None
 
-    def encode(self, text: str, pair: str | None = None, *, frame: bool = True) -> Tokens:
+    def encode(
+        self, text: str, pair: str | None = None, *, frame: bool = True, offsets: bool = True
+    ) -> Tokens:
         """Users' text: a control token typed in it stays text. `frame` adds the likes of [CLS] and [SEP]."""
         self._check_texts(text, pair or "")
-        tokens = _encode(self._plain, text, pair, frame)
+        tokens = _encode(self._plain, text, pair, frame, offsets)
         content = (n for n, part in zip(tokens.ids, tokens.parts, strict=True) if part != FRAME)
         if not self._never_plain.isdisjoint(content):
             tokens = self._spell_out_controls(tokens)
@@ -86,7 +88,7 @@ class Tokenizer:
 
     def encode_rendered(self, rendered: str) -> Tokens:
         """A template's output. Only the control tokens that the template itself wrote are real."""
-        return Tokens.from_ids(self.encode(self.controls.resolve(rendered), frame=False).ids)
+        return Tokens.from_ids(self.encode(self.controls.resolve(rendered), frame=False, offsets=False).ids)
 
     def encode_raw(self, text: str, *, frame: bool = True) -> Tokens:
         """A caller's own template, whose control tokens are real."""
@@ -209,9 +211,12 @@ def _without_added_tokens(source: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     return copy
 
 
-def _encode(tokenizer: tokenizers.Tokenizer, text: str, pair: str | None, frame: bool) -> Tokens:
-    # Only the batch call releases the GIL.
-    (encoding,) = tokenizer.encode_batch([text if pair is None else (text, pair)], add_special_tokens=frame)
+def _encode(
+    tokenizer: tokenizers.Tokenizer, text: str, pair: str | None, frame: bool, offsets: bool = True
+) -> Tokens:
+    # Only the batch calls release the GIL. Offsets take half the time.
+    encode_batch = tokenizer.encode_batch if offsets else tokenizer.encode_batch_fast
+    (encoding,) = encode_batch([text if pair is None else (text, pair)], add_special_tokens=frame)
     parts = tuple(FRAME if part is None else part for part in encoding.sequence_ids)
     return Tokens(
         tuple(encoding.ids), tuple(encoding.type_ids), (1,) * len(parts), tuple(encoding.offsets), parts

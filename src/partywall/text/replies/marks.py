@@ -47,11 +47,14 @@ class Marker:
     def __init__(self, wanted: Iterable[str], tokens: Container[str]) -> None:
         self.by_spelling = {spell(each): each for each in wanted}
         self._spelled = [spelling for spelling in self.by_spelling if spelling not in tokens]
+        self._initials = frozenset(spelling[0] for spelling in self._spelled)
         self._held = ""
 
     def feed(self, text: str) -> str:
         """Holds back what may be the start of a delimiter."""
         text = self._held + text
+        if self._initials.isdisjoint(text):  # as nearly all text is
+            return text
         for spelling in self._spelled:
             text = text.replace(spelling, self.by_spelling[spelling])
         end = min((start_of_partial_match(text, each) for each in self._spelled), default=len(text))

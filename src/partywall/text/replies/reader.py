@@ -7,12 +7,10 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Literal
 
-import regex
-
 from partywall.core.jobs import ControlToken
 from partywall.text.replies.format import Calls, ReplyFormat, Span
 from partywall.text.replies.marks import END, Marker, has_mark
-from partywall.text.replies.scanner import NEVER, SPACE, Match, Reading, Scanner
+from partywall.text.replies.scanner import NEVER, SPACE, Match, Reading, Scanner, compiled
 from partywall.text.replies.tags import TAG_MARKS, TAGS
 from partywall.text.replies.writer import Piece, ReplyWriter, Tools
 
@@ -151,5 +149,5 @@ def marker_for(form: ReplyFormat, tokens: Container[str] = ()) -> Marker:
 def opened_by(prompt: str, form: ReplyFormat) -> str:
     """The opener of reasoning, or the header, with which a prompt ends. Both are in marks."""
     openers = [span.opener for span in (*TAGS, form.reasoning) if span]
-    found = regex.search(rf"(?:{'|'.join(openers)})\s*\Z|{form.header}\Z", prompt[-_SLICE:])
+    found = compiled(rf"(?:{'|'.join(openers)})\s*\Z|{form.header}\Z").search(prompt[-_SLICE:])
     return found[0] if found else ""

@@ -30,7 +30,7 @@ class Scanner:
         """Read the pattern if it comes next."""
         while not self.ended and _undecided(pattern).match(self.unread, partial=True):
             yield
-        if found := _compiled(pattern).match(self.unread):
+        if found := compiled(pattern).match(self.unread):
             self._take(found.end())
         return found
 
@@ -39,7 +39,7 @@ class Scanner:
         while True:
             undecided = None if self.ended else _undecided(pattern).search(self.unread, partial=True)
             settled = undecided.start() if undecided else len(self.unread)
-            found = _compiled(pattern).search(self.unread)
+            found = compiled(pattern).search(self.unread)
             if found and found.start() < settled:
                 write(self._take(found.start()))
                 self._take(len(found[0]))
@@ -58,7 +58,7 @@ class Scanner:
 
 # Only formats make patterns, so these caches hold nothing of a tenant's.
 @cache
-def _compiled(pattern: str) -> regex.Pattern[str]:
+def compiled(pattern: str) -> regex.Pattern[str]:
     return regex.compile(pattern, regex.DOTALL)
 
 
