@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -33,6 +33,7 @@ from benchmarks import (
 from benchmarks.client import CHAT_MODEL, EMBED_MODEL, RERANK_MODEL
 from benchmarks.targets import BenchmarkError, Target, first_error, parse_target
 from partywall.checkpoint.hub import Checkpoint
+from partywall.config.models import Quantization
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -99,6 +100,7 @@ def conversations_command(
     at_once: Count = 8,
     kv_mib: Annotated[int, typer.Option(min=1, help="partywall's memory for KV, as the peers'.")] = 1024,
     model: Model = checkpoints.DEFAULT,
+    quantize: Quantization | None = None,
     runs: Count = 1,
     seed: Seed = None,
     output: Output = None,
@@ -119,7 +121,9 @@ def conversations_command(
             print(results.comparison_table([so_far]), end="\n\n", flush=True)
 
     with _workspace(model) as (folder, checkpoint):
-        server = conversations.deployment(folder, checkpoint, sizes, kv_bytes=kv_mib * 2**20, runs=runs)
+        server = conversations.deployment(
+            folder, checkpoint, sizes, kv_bytes=kv_mib * 2**20, runs=runs, quantize=quantize
+        )
         with server.running() as ours:
             asyncio.run(measure(ours, checkpoint))
 
@@ -205,16 +209,16 @@ def disk_scaling_command(
 @app.command("config")
 def config_command(
     source: Annotated[str, typer.Argument()] = checkpoints.DEFAULT,
-    quantize: Literal["int8"] | None = None,
+    quantize: Quantization | None = None,
     pooling: Annotated[bool, typer.Option(help="Also serve the embedding and reranking models.")] = False,
 ) -> None:
     """Print a partywall config file that declares the common prefix of `saas`."""
     chat = {"name": CHAT_MODEL, "source": source, "shared_prefixes": [{"tokens": generation.COMMON_PREFIX}]}
-    models = [chat | {"quantize": quantize} if quantize else chat]
+    models = [chat]
     if pooling:
         models.append({"name": EMBED_MODEL, "source": libraries.EMBED_SOURCE})
         models.append({"name": RERANK_MODEL, "source": libraries.RERANK_SOURCE})
-    print(json.dumps({"models": models}))  # JSON is YAML too
+    print(json.dumps({"models": [model | {"quantize": quantize} for model in models]}))  # JSON is YAML too
 
 
 @app.command("chart")

@@ -48,7 +48,9 @@ class Conversation:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # a turn waits for the one before it
 
 
-def deployment(folder: Path, checkpoint: Checkpoint, sizes: Sizes, *, kv_bytes: int, runs: int) -> Deployment:
+def deployment(
+    folder: Path, checkpoint: Checkpoint, sizes: Sizes, *, kv_bytes: int, runs: int, quantize: str | None
+) -> Deployment:
     return Deployment(
         folder,
         checkpoint,
@@ -57,6 +59,7 @@ def deployment(folder: Path, checkpoint: Checkpoint, sizes: Sizes, *, kv_bytes: 
         max_model_len=sizes.longest,
         kv_cache_tokens=whole_pages(kv_bytes // kv_token_bytes(checkpoint)),
         shared_prefixes=[{"tokens": sizes.prefix}],
+        quantize=quantize,
     )
 
 

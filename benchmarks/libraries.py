@@ -25,14 +25,27 @@ def load_tokenizer(source: str) -> Tokenizer:
 
 
 @cache
-def onnx_embedder() -> Model:
+def onnx_embedder(file: str = "model.onnx") -> Model:
     import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = psutil.cpu_count(logical=False)
     session = onnxruntime.InferenceSession(
-        hf_hub_download(EMBED_ONNX_SOURCE, "onnx/model.onnx"), options, providers=["CPUExecutionProvider"]
+        hf_hub_download(EMBED_ONNX_SOURCE, f"onnx/{file}"), options, providers=["CPUExecutionProvider"]
     )
+    return _embedder(lambda feed: session.run(None, feed)[0])
+
+
+@cache
+def openvino_embedder() -> Model:
+    """At its defaults, which are bfloat16 where the processor has that."""
+    import openvino
+
+    model = openvino.compile_model(hf_hub_download(EMBED_ONNX_SOURCE, "onnx/model.onnx"), "CPU")
+    return _embedder(lambda feed: model(feed, share_outputs=True)[0])
+
+
+def _embedder(last_states: Callable[[dict[str, Any]], Any]) -> Model:
     tokenizer = load_tokenizer(EMBED_SOURCE)
 
     def embed(texts: list[str], batch_size: int) -> Any:
@@ -45,7 +58,7 @@ def onnx_embedder() -> Model:
             ids = np.array([row + [0] * (len(batch[-1]) - len(row)) for row in batch], np.int64)
             mask = (ids != 0).astype(np.int64)
             feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-            sums = np.einsum("btd,bt->bd", session.run(None, feed)[0], mask.astype(np.float32))
+            sums = np.einsum("btd,bt->bd", last_states(feed), mask.astype(np.float32))
             vectors.append(sums / np.linalg.norm(sums, axis=1, keepdims=True))
         return np.concatenate(vectors)[np.argsort(order)]
 

@@ -3,13 +3,19 @@
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from random import Random
 from typing import Any
 
 from benchmarks import libraries
 from benchmarks.client import EMBED_MODEL, RERANK_MODEL, Client
 
-EMBEDDERS = {"onnxruntime": libraries.onnx_embedder, "sentence-transformers": libraries.torch_embedder}
+EMBEDDERS: dict[str, Callable[[], libraries.Model]] = {
+    "onnxruntime": libraries.onnx_embedder,
+    "onnxruntime-int8": partial(libraries.onnx_embedder, "model_quantized.onnx"),
+    "openvino": libraries.openvino_embedder,
+    "sentence-transformers": libraries.torch_embedder,
+}
 RERANKERS = {"sentence-transformers": libraries.torch_reranker}
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 SEARCH_PASSES = 3  # one noisy timing must not hold a peer to a worse batch size

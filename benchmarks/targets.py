@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-LIBRARIES = ("onnxruntime", "sentence-transformers")
+LIBRARIES = ("onnxruntime", "onnxruntime-int8", "openvino", "sentence-transformers")
 ISOLATIONS = ("keys", "salts", "shared")
 OPTIONS = ("keys", "isolation", "pid", "only")
 
