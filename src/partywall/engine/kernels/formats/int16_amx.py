@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 from partywall.engine.kernels import amx
 from partywall.engine.kernels.amx import SIDE
 from partywall.engine.kernels.compiler import Pointer, at, inlined, intrinsic, part_of, view
+from partywall.engine.kernels.dots import INT16_DOT
 from partywall.engine.kernels.formats.int16 import Int16Matrix, quantize_row
-from partywall.engine.kernels.formats.integer import WEIGHTS, rescale_tile
+from partywall.engine.kernels.formats.integer import STARTS, WEIGHTS, rescale_tile
 from partywall.engine.kernels.host import PANEL
 from partywall.engine.kernels.tile import fetch
-from partywall.engine.kernels.vector import emit_as_integers, emit_shuffle, lanewise, load, store
+from partywall.engine.kernels.vector import Vector, emit_as_integers, emit_shuffle, lanewise, load, store
 
 _BLOCK = 2 * SIDE  # in words: a register's row of low bytes, then one of high bytes
+_EVEN = 0x00FF00FF  # of a word's bytes
 
 
 @intrinsic
@@ -28,6 +30,11 @@ def _split_bytes(_: Any, block: Any) -> Any:
         return builder.bitcast(emit_shuffle(builder, emit_as_integers(builder, words, 8), order), words.type)
 
     return lanewise((block,), emit)
+
+
+@intrinsic
+def _dot(_: Any, row: Any, weights: Any, sums: Any) -> Any:
+    return lanewise((row, weights, sums), INT16_DOT)
 
 
 def _quantize(
@@ -42,10 +49,9 @@ def _quantize(
             store(target, k, _split_bytes(load(target, k, _BLOCK)))
 
 
-@inlined
-def _multiply(
+def _multiply_tile(
     sums: Pointer, height: int, x: Pointer, x_stride: int, panel: Pointer, depth: int,
-    ahead: Pointer, pace: int,
+    ahead: Pointer, pace: int, is_first: int,
 ) -> None:  # fmt: skip
     lows = view(sums, np.int32)
     middles, highs = at(lows, SIDE * PANEL), at(lows, 2 * SIDE * PANEL)
@@ -73,17 +79,34 @@ def _multiply(
     rescale_tile(sums, height, x, x_stride, panel, depth)
 
 
-def _multiply_tile(
-    sums: Pointer, height: int, x: Pointer, x_stride: int, panel: Pointer, depth: int,
-    ahead: Pointer, pace: int, is_first: int,
-) -> None:  # fmt: skip
-    _multiply(sums, height, x, x_stride, panel, depth, ahead, pace)
+@inlined
+def _join_bytes(lows: Vector, highs: Vector) -> tuple[Vector, Vector]:
+    """Words of int16 again: those of the even inputs, and those of the odd."""
+    return (lows & _EVEN) + ((highs & _EVEN) << 8), ((lows >> 8) & _EVEN) + (highs & ~_EVEN)
 
 
 def _multiply_row(
     sums: Pointer, x: Pointer, panel: Pointer, panel_bytes: int, depth: int, ahead: Pointer, pace: int
 ) -> None:
-    _multiply(sums, 1, x, 0, panel, depth, ahead, pace)
+    """On the vector unit, since the matrix unit takes as long for one row as for 16."""
+    totals = view(sums, np.int32)
+    pairs, strips = at(totals, PANEL), PANEL // SIDE
+    for k in range(0, depth, _BLOCK):
+        even, odd = _join_bytes(load(x, k, SIDE), load(x, k + SIDE, SIDE))
+        store(pairs, k, even)
+        store(pairs, k + SIDE, odd)
+    for strip in range(strips):
+        weights = at(panel, WEIGHTS + strip * depth * SIDE)
+        evens = odds = load(panel, STARTS, SIDE)  # zeros
+        for block in range(0, depth, _BLOCK):
+            for i in range(SIDE):
+                k = block + i
+                if i % 2 == 0:
+                    fetch(ahead, pace, depth, (strip * depth + block + 2 * i) // strips, 1)
+                even, odd = _join_bytes(load(weights, k * SIDE, SIDE), load(weights, (k + SIDE) * SIDE, SIDE))
+                evens, odds = _dot(pairs[k], even, evens), _dot(pairs[k + SIDE], odd, odds)
+        store(totals, strip * SIDE, evens + odds)
+    rescale_tile(sums, 1, x, 0, panel, depth)
 
 
 class AmxInt16Matrix(Int16Matrix):
