@@ -19,6 +19,7 @@ from benchmarks.generation import random_tokens
 from benchmarks.results import markdown_table, significant
 from partywall.checkpoint.hub import find_checkpoint
 from partywall.engine.generation.backend import DEFAULT_BATCH_TOKENS as DECODER_ROWS
+from partywall.engine.kernels.dots import INT8_DOT, INT16_DOT
 from partywall.engine.kernels.formats import FORMATS
 from partywall.engine.kernels.paged import PAGE_TOKENS, KVLayout, KVPages
 from partywall.engine.kernels.program import Team
@@ -84,7 +85,8 @@ def decoder_workloads(source: str, quantize: str | None, team: Team) -> Iterator
         shape, weights, KVPages(layout, len(pages)), team,
         max_rows=DECODER_ROWS, max_len=PROMPT, weight_format=weight_format,
     )  # fmt: skip
-    layer = shape.hidden * (2 * queries + 2 * shape.kv_heads * shape.head_dim + 3 * shape.intermediate)
+    tail = shape.hidden * (queries + 3 * shape.intermediate)  # what follows a layer's attention
+    layer = tail + shape.hidden * (queries + 2 * shape.kv_heads * shape.head_dim)
     head = shape.vocab_size * shape.hidden
     head_bytes = head * (weight_format.for_vocabulary().bits or 16) / 8
     body_bytes = layers * layer * (weight_format.bits or 16) / 8
@@ -94,10 +96,11 @@ def decoder_workloads(source: str, quantize: str | None, team: Team) -> Iterator
         rows, logits = sum(len(chunk.ids) for chunk in chunks), sum(chunk.logits for chunk in chunks)
         seen = sum(chunk.start + row + 1 for chunk in chunks for row in range(len(chunk.ids)))
         kv_bytes = sum(chunk.start for chunk in chunks) * layout.token_bytes
-        return Step(
+        seen_by_last = sum((chunk.start + len(chunk.ids)) * chunk.logits for chunk in chunks)
+        return Step(  # only the rows whose logits are wanted go through all of the last layer
             partial(decoder.forward, chunks),
-            rows * layers * layer + logits * head,
-            seen * layers * 2 * queries,
+            rows * (layers * layer - tail) + logits * (tail + head),
+            (seen * (layers - 1) + seen_by_last) * 2 * queries,
             body_bytes + bool(logits) * head_bytes + kv_bytes,
         )
 
@@ -161,6 +164,7 @@ def main() -> None:
                     samples.append(workload.rate())
                 measured.append((name, workload.name, partial(workload.bound, quantize), samples))
 
+    print(f"int16: {INT16_DOT.name}. int8: {INT8_DOT.name}.\n")
     peaks = [[probe, significant(rate / 1e9)] for probe, rate in rates.items()]
     print(markdown_table([["best probe", "billion bytes or products a second"], *peaks]), end="\n\n")
     rows = [["format", "workload", "bound, a second", "set by", "median run", "best run"]]

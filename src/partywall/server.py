@@ -211,7 +211,8 @@ def run(
             raise SetupError(
                 "memory ran out while loading: free some, choose a smaller model, or lower kv_cache_tokens"
             ) from None
-        gc.freeze()  # what exists by now stays, so no collection need look through it again
+        gc.collect()
+        gc.freeze()  # what is left by now stays, so no collection need look through it again
         uvloop.run(_serve(server, models, tenants, admin, on_ready))
 
 

@@ -9,7 +9,7 @@ from tests.support.server import CHAT_MODEL
 
 def rows_printed(*command):
     output = subprocess.check_output([sys.executable, "-m", *command], text=True)
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if line]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if "|" in line]
 
 
 def test_each_format_keeps_a_real_models_logprobs():

@@ -79,12 +79,19 @@ def test_no_integer_sum_overflows(teams, size):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("head", [0, 1, 2], ids=["query", "key", "value"])
-def test_nothing_hides_a_value_that_is_not_finite(teams, kind, bad, head):
+def test_a_value_that_is_not_finite_shows_in_its_own_row(teams, kind, bad, head):
     qkv = np.ones((1, 3, 20))
     qkv[0, head, 19] = bad
     assert not np.isfinite(attention(teams[0], kind, qkv, 1)).all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_a_longer_sequence_left_in_scratch_never_counts(teams, kind):
+    qkv = np.random.default_rng(0).normal(size=(5, 3, 20))
+    attention(teams[0], kind, np.full((128, 3, 20), np.nan), 1)
+    np.testing.assert_allclose(attention(teams[0], kind, qkv, 1), reference(qkv, 1), atol=KINDS[kind][2])
 
 
 def test_rows_beyond_their_pages_are_refused():

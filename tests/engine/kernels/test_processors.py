@@ -1,4 +1,4 @@
-"""The kernels' tests again, compiled for each x86 processor whose instructions this one has."""
+"""The kernels on other processors: run for each x86 whose instructions this one has, and compiled for Arm."""
 
 import os
 import subprocess
@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from llvmlite import binding, ir
 
-from partywall.engine.kernels import host
+from partywall.engine.kernels import dots, host
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
@@ -34,3 +35,14 @@ def test_other_processors(path):
     command = [sys.executable, "-m", "pytest", "-qx", str(Path(__file__).parent)]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_arms_dot_product_compiles_to_one_instruction_a_register():
+    module, words = ir.Module(), ir.VectorType(ir.IntType(32), 16)
+    function = ir.Function(module, ir.FunctionType(words, [words] * 3), "dot")
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(dots.Dot("Arm", dots._arm_bytes, lanes=4, tile_rows=6)(builder, *function.args))
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine(features="+dotprod")
+    assert machine.emit_assembly(binding.parse_assembly(str(module))).count("sdot") == 4

@@ -72,7 +72,7 @@ class EmbeddedGenerator:
         engine.memory.claim(
             Decoder.size(weights, weight_format),
             checkpoint.source,
-            "free some, choose a smaller model, or set `quantize: int8`",
+            "free some, choose a smaller model, or set `quantize` to fewer bits",
         )
         window = window_that_fits(config, capacity.max_model_len, layout, engine.memory)
         self.capacity = replace(capacity, max_model_len=window)
