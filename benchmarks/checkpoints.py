@@ -25,12 +25,10 @@ def find_or_write(source: str, folder: Path) -> Checkpoint:
 def kv_token_bytes(checkpoint: Checkpoint) -> int:
     """What one token's keys and values take in partywall's pool, in the default type."""
     # Late, since these load Numba.
-    from partywall.engine.kernels.paged import KVLayout
-    from partywall.engine.models.decoder_config import DecoderConfig
+    from partywall.engine.models.decoder import kv_layout
+    from partywall.engine.models.families import read_family
 
-    shape = DecoderConfig.read(checkpoint)
-    layers = len(shape.sliding_windows)
-    return KVLayout(layers, shape.heads, shape.kv_heads, shape.head_dim, "int16").token_bytes
+    return kv_layout(read_family(checkpoint).shape, "int16").token_bytes
 
 
 def _write_tiny(folder: Path) -> None:

@@ -8,6 +8,7 @@ from tests.support.decoders import write_decoder
 from tests.support.encoders import make_tiny
 from tests.support.engines import chat_gguf
 from tests.support.families import byte_tokenizer
+from tests.support.pooling_families import make_families
 from tests.support.server import CHAT_MODEL, Server
 from tests.support.services import postgresql, valkey_server  # noqa: F401
 
@@ -45,6 +46,12 @@ def tiny_checkpoint(tmp_path_factory):
 def tiny(tmp_path_factory):
     """Folders of tiny random encoders, by name."""
     return make_tiny(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """Folders of a tiny random checkpoint of each newer family that pools, by name."""
+    return make_families(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal, cast
 
 import uvloop
 
+from partywall.checkpoint.hub import Checkpoint
 from partywall.config.disk import DiskCacheConfig
 from partywall.config.models import ModelConfig
 from partywall.config.server import ServerConfig
@@ -63,6 +64,16 @@ class Backends:
         self._threads = threads
         self._disk_cache = disk_cache
         self._alert = alert
+
+    @staticmethod
+    def check_embedded(checkpoint: Checkpoint, pooling: PoolingSettings | None) -> None:
+        from partywall.engine.models.families import read_family
+        from partywall.engine.pooling.modules import read_pooling_family
+
+        if pooling:
+            read_pooling_family(checkpoint, pooling)
+        else:
+            read_family(checkpoint, needs_logits=True)
 
     def generator(
         self, files: ModelFiles, eos_ids: frozenset[int], prefixes: Sequence[SharedPrefix]

@@ -10,7 +10,8 @@ CLEAN = "port: 1\nmodels:\n  - source: m\n    shared_prefixes: [{file: prompt.tx
 
 
 @pytest.fixture
-def file(tmp_path):
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # no model of these names exists
     return tmp_path / "config.yaml"
 
 
@@ -85,7 +86,9 @@ def test_config_check_reads_the_prefix_files(file):
     assert (missing.returncode, missing.stderr.count("\n")) == (2, 1)
     assert "prompt.txt" in missing.stderr
     (file.parent / "prompt.txt").write_text("Be brief.\n")
-    assert "9 characters, for all tenants" in partywall("config", "check", file).stdout
+    done = partywall("config", "check", file)
+    assert "9 characters, for all tenants" in done.stdout
+    assert "whether m can run was not checked" in done.stderr
 
 
 def test_a_name_that_the_terminal_cannot_show_is_escaped(file):

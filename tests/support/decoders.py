@@ -49,6 +49,7 @@ def write_decoder(folder, family="Llama", dtype="float32", shard_size="1GB", tem
         "initializer_range": 0.15,
         "bos_token_id": 1,
         "eos_token_id": 2,
+        "pad_token_id": None,
     }
     torch.manual_seed(0)
     model_class = getattr(transformers, f"{family}ForCausalLM")

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import get_args
 
+import numpy as np
+
 from partywall.config.disk import DiskCacheConfig
 from partywall.config.models import ModelConfig, Quantization
 from partywall.core.admission import admit
@@ -87,6 +89,12 @@ def count_computed(backend):
 
     scheduler.plan = counting
     return computed
+
+
+def spoil_token(network, token):
+    """Its embedding becomes NaN."""
+    embed = network._embed
+    network._embed = lambda tokens: np.where(tokens.ids[:, None] == token, np.nan, embed(tokens))
 
 
 async def until(backend, condition):

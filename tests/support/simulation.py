@@ -155,7 +155,7 @@ class Simulation:
             may_read = writer is None and (not scope or scope.tenant.name in self.audiences.get(history, ()))
             self.expect(writer == scope or may_read, "a read crossed a scope")
             self.seen["shared read"] += writer != scope
-        return None if NOT_FINITE in chunk.ids else np.zeros((chunk.logits, 2), np.float32)
+        return None if NOT_FINITE in chunk.ids else np.zeros((len(chunk.outputs), 2), np.float32)
 
     def expect(self, holds, otherwise):
         if not holds:

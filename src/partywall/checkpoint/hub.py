@@ -10,7 +10,14 @@ from typing import Any
 
 from partywall.core.errors import SetupError
 
-SETTINGS_FILES = ["*.json", "*.jinja", "artifact.metadata", "tiktoken.model", "tokenization_*.py"]
+SETTINGS_FILES = [
+    "*.json",
+    "*.jinja",
+    "artifact.metadata",
+    "tiktoken.model",
+    "tokenization_*.py",
+    "vocab.txt",
+]
 WEIGHT_FILES = ["model*.safetensors", "*/model.safetensors"]
 # Where a multimodal config keeps its language model's. One may hold another, as in Qwen's Omni models.
 _NESTED_TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
@@ -79,6 +86,11 @@ class Checkpoint:
         return frozenset(
             n for ids in found if ids is not None for n in (ids if isinstance(ids, list) else [ids])
         )
+
+    def fetch_weights(self) -> None:
+        """For one that was found without them. A folder has its own."""
+        if self.commit:
+            _download(self.source, self.commit, WEIGHT_FILES)
 
     def read_json(self, name: str) -> Any:
         """The parsed file, or an empty dict if the checkpoint has none of that name."""

@@ -1,16 +1,20 @@
 """partywall config"""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from partywall.config.models import ModelConfig
 
 app = typer.Typer(help="Work with a config file.", no_args_is_help=True)
 
 
 @app.command()
 def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
-    """Check a config file and the prefix files that it names. No model is loaded."""
+    """Check a config file and the prefix files that it names. Of a model, only its settings are fetched."""
     from partywall.config.loading import load_config
     from partywall.core.errors import SetupError
     from partywall.core.partition import Partition
@@ -36,4 +40,22 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
             lines.append(
                 f"  none of them is shared, since {model.provider.field} keeps all of a prompt apart"
             )
+    for model in config.models:  # last, since this may need the network
+        if not (model.provider or model.upstream):
+            _check_checkpoint(model)
     print(*lines, "The config is valid.", sep="\n")
+
+
+def _check_checkpoint(model: "ModelConfig") -> None:
+    from partywall.checkpoint.hub import find_checkpoint
+    from partywall.core.errors import SetupError
+    from partywall.server import Backends
+    from partywall.serving.loading import read_task
+
+    try:
+        checkpoint = find_checkpoint(model.source, model.revision, weights=False)
+        _ = checkpoint.config
+    except SetupError as error:  # the file may be meant for another machine
+        print(f"warning: whether {model.name} can run was not checked: {error}", file=sys.stderr)
+        return
+    Backends.check_embedded(checkpoint, read_task(model, checkpoint))

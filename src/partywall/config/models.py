@@ -108,6 +108,11 @@ class ModelConfig(Section):
     upstream: UpstreamConfig | None = None
     provider: ProviderConfig | None = None
 
+    # What a pooling model's checkpoint may leave unsaid.
+    prompts: dict[Annotated[str, Field(min_length=1, max_length=128)], str] = Field(default={}, max_length=64)
+    default_prompt_name: str | None = None
+    matryoshka_dimensions: list[PositiveInt] = []
+
     # The embedded engine's.
     kv_cache_tokens: PositiveInt | None = None
     kv_cache_dtype: Literal["int16", "float32"] = "int16"

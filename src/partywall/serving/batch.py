@@ -29,6 +29,7 @@ class BatchSettings:
     narrowing: Narrowing = Narrowing()
     truncation: Truncation = Truncation()
     pad: bool = False
+    prompt_name: str | None = None  # for all but documents that are scored against a query
 
 
 class Batch:
@@ -57,23 +58,30 @@ class Batch:
         role: Role | None = None,
         limits: tuple[int, int] = (0, 0),
     ) -> None:
+        prompt_name = None if role == "document" else self._settings.prompt_name
         try:
-            tokens = self.model.roles.encode(text, pair, role=role)
+            tokens = self.model.roles.encode(text, pair, role=role, prompt_name=prompt_name)
         except ContextLengthExceeded as error:
             error.param = item
             raise
         self._add(item, tokens, role, limits, None if pair is None else "its query")
 
     def add_ids(self, item: str, ids: Sequence[int], *, role: Role | None = None) -> None:
-        start_id, vocab_size = self.model.roles.start_id, self.model.backend.capacity.vocab_size
-        if start_id not in (None, ids[0]) or min(ids) < 0 or max(ids) >= vocab_size:
-            start = "" if start_id is None else f" and start with {start_id}"
+        roles, vocab_size = self.model.roles, self.model.backend.capacity.vocab_size
+        tokens = roles.from_ids(ids, role, self._settings.prompt_name)
+        # Another tokenizer's ids are often in range, so only the frame gives them away.
+        frame, is_framed = "", True
+        if roles.start_id is not None:
+            frame, is_framed = f" and start with {roles.start_id}", tokens.ids[0] == roles.start_id
+        elif roles.end_id is not None:
+            frame, is_framed = f" and end with {roles.end_id}", tokens.ids[-1] == roles.end_id
+        if not is_framed or min(ids) < 0 or max(ids) >= vocab_size:
             raise InvalidRequest(
-                f"{item} is not in this model's token ids, which are from 0 to {vocab_size - 1}{start}. "
+                f"{item} is not in this model's token ids, which are from 0 to {vocab_size - 1}{frame}. "
                 "Send text instead. With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
                 param=item,
             )
-        self._add(item, self.model.roles.from_ids(ids, role), role, (0, 0))
+        self._add(item, tokens, role, (0, 0))
 
     async def run(self, task: PoolingOutput) -> Sequence[Floats]:
         context, model, narrowing = self.context, self.model, self._settings.narrowing

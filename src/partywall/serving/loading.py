@@ -13,7 +13,7 @@ from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
 from partywall.serving.catalog import HostedChat, HostedEmbedder, ServedGenerator, ServedModel, ServedPooler
 from partywall.serving.prefixes.room import check_file
-from partywall.text.pooling import PoolingSettings, read_pooling
+from partywall.text.pooling import PoolingSettings, PoolingTask, read_pooling
 from partywall.text.prefixes import DeclaredPrefix, message_prefix
 from partywall.text.roles import RoleTokenizer
 from partywall.text.template import ChatTemplate
@@ -24,6 +24,11 @@ MAX_WINDOW = 2**24  # tokens, for a model whose replicas decide
 _GENERATION_ONLY = {
     *("default_max_tokens", "reply_format", "shared_prefixes", "pinned_tokens"),
     *("kv_cache_tokens", "kv_cache_dtype", "eviction", "working_share"),
+}
+_POOLING_ONLY: dict[str, Sequence[PoolingTask]] = {
+    "prompts": ["embed", "classify", "score"],
+    "default_prompt_name": ["embed", "classify", "score"],
+    "matryoshka_dimensions": ["embed"],
 }
 
 
@@ -40,6 +45,9 @@ class ModelFiles:
 class BackendOpener(Protocol):
     """Serving knows backends only by their contracts. The server says which ones there are."""
 
+    def check_embedded(self, checkpoint: Checkpoint, pooling: PoolingSettings | None) -> None:
+        """Refuse what the embedded engine can't run, from the checkpoint's small files alone."""
+
     def generator(
         self, files: ModelFiles, eos_ids: frozenset[int], prefixes: Sequence[SharedPrefix]
     ) -> Generator: ...
@@ -52,10 +60,31 @@ class BackendOpener(Protocol):
 def load_model(config: ModelConfig, backends: BackendOpener, *, weights: bool = True) -> ServedModel:
     if config.provider:
         return _load_hosted(config, config.provider, backends)
-    checkpoint = find_checkpoint(config.source, config.revision, weights=weights and config.upstream is None)
-    if settings := read_pooling(checkpoint):
-        return _load_pooler(config, checkpoint, settings, backends)
-    return _load_generator(config, checkpoint, backends)
+    checkpoint = find_checkpoint(config.source, config.revision, weights=False)
+    settings = read_task(config, checkpoint)
+    if not config.upstream:
+        backends.check_embedded(checkpoint, settings)
+    fetch = weights and not config.upstream
+    if settings:
+        return _load_pooler(config, checkpoint, settings, backends, fetch=fetch)
+    return _load_generator(config, checkpoint, backends, fetch=fetch)
+
+
+def read_task(config: ModelConfig, checkpoint: Checkpoint) -> PoolingSettings | None:
+    """None for a model that generates. Refuses a setting that is for other tasks."""
+    settings = read_pooling(checkpoint, config)
+    task = settings.task if settings else "generate"
+    if settings and (unused := sorted(_GENERATION_ONLY & config.model_fields_set)):
+        raise SetupError(
+            f"{config.name}: {unused[0]} is a setting of models that generate, and this one's task is "
+            f"{task}: remove it"
+        )
+    for key, tasks in _POOLING_ONLY.items():
+        if getattr(config, key) and task not in tasks:
+            raise SetupError(
+                f"{config.name}: {key} is not a setting of a model whose task is {task}: remove it"
+            )
+    return settings
 
 
 def _load_hosted(config: ModelConfig, provider: ProviderConfig, backends: BackendOpener) -> ServedModel:
@@ -71,7 +100,9 @@ def _load_hosted(config: ModelConfig, provider: ProviderConfig, backends: Backen
     )
 
 
-def _load_generator(config: ModelConfig, checkpoint: Checkpoint, backends: BackendOpener) -> ServedGenerator:
+def _load_generator(
+    config: ModelConfig, checkpoint: Checkpoint, backends: BackendOpener, *, fetch: bool
+) -> ServedGenerator:
     stated_window = checkpoint.text_config.get("max_position_embeddings")
     if config.upstream and config.upstream.kind != "llama.cpp":
         stated_window = None  # these pass the model's own window only when their operator extends it
@@ -83,6 +114,8 @@ def _load_generator(config: ModelConfig, checkpoint: Checkpoint, backends: Backe
     shared = [prefix.encode() for prefix in prefixes]
     check_file(config, shared, capacity)
     eos_ids = _eos_ids(checkpoint, tokenizer, template)
+    if fetch:
+        checkpoint.fetch_weights()
     backend = backends.generator(ModelFiles(config, checkpoint, capacity, tokenizer), eos_ids, shared)
     tokenizer.window = backend.capacity.max_model_len  # which the engine may have shortened
     return ServedGenerator(
@@ -102,13 +135,13 @@ def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplat
 
 
 def _load_pooler(
-    config: ModelConfig, checkpoint: Checkpoint, settings: PoolingSettings, backends: BackendOpener
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    settings: PoolingSettings,
+    backends: BackendOpener,
+    *,
+    fetch: bool,
 ) -> ServedPooler:
-    if unused := sorted(_GENERATION_ONLY & config.model_fields_set):
-        raise SetupError(
-            f"{config.name}: {unused[0]} is a setting of models that generate, and this one's task is "
-            f"{settings.task}: remove it"
-        )
     limit = _limit(config, checkpoint, settings.window, settings.limit)
     tokenizer = Tokenizer(checkpoint, limit)
     capacity = Capacity(limit, _vocab_size(config, checkpoint, tokenizer))
@@ -118,6 +151,12 @@ def _load_pooler(
             f"{config.name}: late interaction runs only on the embedded engine, since "
             f"{config.upstream.kind} doesn't score as ColBERT does: remove `upstream`"
         )
+    if config.upstream and settings.scores_by_logits:
+        raise SetupError(
+            f"{config.name}: a yes-or-no reranker runs only on the embedded engine: remove `upstream`"
+        )
+    if fetch:
+        checkpoint.fetch_weights()
     return ServedPooler(
         config=config,
         revision=checkpoint.revision,

@@ -54,14 +54,24 @@ class PoolingService:
         task: Literal["embed", "token_embed"] | None = "embed",
         role: Role | None = None,
         dimensions: int | None = None,
+        normalize: bool | None = None,
     ) -> PoolingResult[Sequence[Floats]]:
-        """A vector for each input, or for each of its tokens. With no `task`, whichever the model is for."""
+        """A vector for each input, or for each of its tokens. With no `task`, whichever the model is for.
+
+        `normalize` gives vectors of length 1. If the model's own have that length, False can't undo it.
+        """
+        if role and settings.prompt_name is not None:
+            raise InvalidRequest("Send either input_type or prompt_name.", param="prompt_name")
         tasks: Sequence[PoolingTask] = ["embed"] if task == "embed" else EMBEDDERS
         found = self._catalog.find(context.caller, settings.model, tasks)
         if isinstance(found, HostedEmbedder) and task != "token_embed":
             if role:
                 context.fields.refuse("input_type", "input_type is not supported on a provider's model.")
+            if settings.prompt_name is not None:
+                context.fields.refuse("prompt_name", "prompt_name is not supported on a provider's model.")
             relayed, usage = await relay_embedding(self._gate, context, found, inputs, settings, dimensions)
+            if normalize:
+                relayed = await context.offload(lambda: [_unit_length(each) for each in relayed])
             return PoolingResult(found.name, usage.prompt_tokens, relayed)
         batch = self._batch(context, settings, tasks)
         model = batch.model
@@ -71,10 +81,13 @@ class PoolingService:
         width = _shorter_width(dimensions, model.pooling, task)
         await context.offload(lambda: _gather(batch, inputs, role))
         vectors = await batch.run(task)
+        is_unit = model.pooling.modules[-1].kind == "Normalize"
+        if is_unit and normalize is False:
+            context.fields.ignore("normalize")
         if width:
-            vectors = await context.offload(
-                lambda: [_shorten(each, width, model.pooling) for each in vectors]
-            )
+            vectors = [each[:width] for each in vectors]
+        if (is_unit and width) or (normalize and not is_unit):
+            vectors = await context.offload(lambda: [_unit_length(each) for each in vectors])
         return PoolingResult(model.name, batch.billed, vectors)
 
     async def classify(
@@ -133,11 +146,8 @@ def _shorter_width(dimensions: int | None, settings: PoolingSettings, task: str)
     return dimensions
 
 
-def _shorten(vector: Floats, width: int, settings: PoolingSettings) -> Floats:
-    head = vector[:width]
-    if settings.modules[-1].kind == "Normalize":
-        return head / max(float(np.sqrt(np.square(head).sum())), 1e-12)
-    return head
+def _unit_length(vector: Floats) -> Floats:
+    return vector / max(float(np.sqrt(np.square(vector).sum())), 1e-12)
 
 
 def _probabilities(logits: Floats, settings: PoolingSettings) -> NDArray[Any]:

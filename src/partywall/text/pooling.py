@@ -5,32 +5,42 @@ honoured or refused.
 """
 
 import logging
+import re
 import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from partywall.checkpoint.hub import Checkpoint
+from partywall.config.models import ModelConfig
 from partywall.core.errors import SetupError
+from partywall.text.template_files import read_templates
 
 log = logging.getLogger(__name__)
 
 PoolingTask = Literal["embed", "classify", "score", "late_interaction"]
 Role = Literal["query", "document"]
 
-ROBERTAS = ("roberta", "xlm-roberta")
-_BARE_ENCODERS = [
-    family + kind for family in ("Bert", "Roberta", "XLMRoberta") for kind in ("Model", "ForMaskedLM")
-]
+_BARE_ENCODER = re.compile(r"\w*(ForMaskedLM|(Bert|Roberta|MPNet)Model)")
+_COUNTED_FROM_THE_PAD = ("roberta", "xlm-roberta", "mpnet")  # their positions
 _OWN_CLASSES = ("sentence_transformers.", "pylate.")
 _MODULES_AFTER_THE_TRANSFORMER = {
     "embed": {"Pooling", "Dense", "Normalize"},
     "late_interaction": {"Dense", "MultiVectorMask", "Normalize"},
+    "score": {"LogitScore"},
 }
 _UNSUPPORTED = (
     *("processing_kwargs", "model_args", "model_kwargs", "config_args", "config_kwargs"),
     *("tokenizer_args", "processor_kwargs", "truncate_dim", "keep_only_token_ids", "use_residual"),
 )
+_OLDER_POOLING_FLAGS = {  # in the order of their results
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
 _PUNCTUATION = tuple(string.punctuation)
 
 
@@ -41,6 +51,20 @@ class Module:
     kind: str
     folder: str = ""
     config: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def pooling_modes(self) -> list[str]:
+        flagged = [mode for flag, mode in _OLDER_POOLING_FLAGS.items() if self.config.get(flag)]
+        modes = self.config.get("pooling_mode") or flagged or "mean"
+        return [modes] if isinstance(modes, str) else list(map(str, modes))
+
+
+@dataclass(frozen=True)
+class MessageTemplate:
+    """Of a model whose inputs go through its chat template."""
+
+    source: str
+    is_structured: bool  # a message's content is a list of parts
 
 
 @dataclass(frozen=True)
@@ -58,6 +82,8 @@ class PoolingSettings:
     limit: int | None  # how many of them it was made to use
     lower_case: bool = False
     prompts: Mapping[Role | None, str] = field(default_factory=dict)
+    named_prompts: Mapping[str, str] = field(default_factory=dict)
+    template: MessageTemplate | None = None
     modules: tuple[Module, ...] = ()
 
     # An embedding model's.
@@ -71,11 +97,16 @@ class PoolingSettings:
 
     late: LateInteraction = LateInteraction()
 
+    @property
+    def scores_by_logits(self) -> bool:
+        """Whether it is a language model that answers yes or no."""
+        return any(module.kind == "LogitScore" for module in self.modules)
 
-def read_pooling(checkpoint: Checkpoint) -> PoolingSettings | None:
-    """None for a checkpoint that generates."""
+
+def read_pooling(checkpoint: Checkpoint, config: ModelConfig) -> PoolingSettings | None:
+    """None for a checkpoint that generates. `config` adds what the checkpoint leaves unsaid."""
     try:
-        return _read(checkpoint)
+        return _read(checkpoint, config)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SetupError(
             f"the settings of {checkpoint.source} are malformed ({type(error).__name__}: {error}): "
@@ -83,12 +114,12 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingSettings | None:
         ) from None
 
 
-def _read(checkpoint: Checkpoint) -> PoolingSettings | None:
+def _read(checkpoint: Checkpoint, config: ModelConfig) -> PoolingSettings | None:
     model = checkpoint.read_json("config_sentence_transformers.json")
     task = _task(checkpoint, model)
     if task is None:
         return None
-    names = (f"sentence_{family}_config.json" for family in ("bert", *ROBERTAS))
+    names = (f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "xlm-roberta"))
     transformer: dict[str, Any] = next(filter(None, map(checkpoint.read_json, names)), {})
     _check(checkpoint, model | transformer)
 
@@ -96,8 +127,19 @@ def _read(checkpoint: Checkpoint) -> PoolingSettings | None:
     own = transformer.get("max_seq_length") or checkpoint.read_json("tokenizer_config.json").get(
         "model_max_length"
     )
+    named = {name: prompt or "" for name, prompt in (model.get("prompts") or {}).items()} | config.prompts
+    if config.default_prompt_name and config.default_prompt_name not in named:
+        raise SetupError(
+            f"{config.name}: its default_prompt_name is none of its prompts: add it under `prompts`"
+        )
     settings = PoolingSettings(
-        task, window, _least(own, window), bool(transformer.get("do_lower_case")), _prompts(model)
+        task=task,
+        window=window,
+        limit=_least(own, window),
+        lower_case=bool(transformer.get("do_lower_case")),
+        prompts=_role_prompts(named, config.default_prompt_name or model.get("default_prompt_name")),
+        named_prompts={} if task == "late_interaction" else named,
+        template=_template(checkpoint, transformer, task),
     )
     if task == "late_interaction" and not _is_saved_as_late(model):
         return _stanford(checkpoint, settings)
@@ -106,7 +148,9 @@ def _read(checkpoint: Checkpoint) -> PoolingSettings | None:
         return _late(checkpoint, settings, model, transformer)
     if lengths := [key for key in ("query_length", "document_length") if transformer.get(key)]:
         raise _refusal(checkpoint, f"its setting {lengths[0]}")
-    return _embedder(checkpoint, settings) if task == "embed" else _classifier(checkpoint, settings, model)
+    if task == "embed":
+        return _embedder(checkpoint, settings, config)
+    return _classifier(checkpoint, settings, model)
 
 
 def _task(checkpoint: Checkpoint, model: dict[str, Any]) -> PoolingTask | None:
@@ -115,7 +159,10 @@ def _task(checkpoint: Checkpoint, model: dict[str, Any]) -> PoolingTask | None:
         return "score" if len(_labels(checkpoint.config)) == 1 else "classify"
     if architecture == "HF_ColBERT" or _is_saved_as_late(model):
         return "late_interaction"
-    return "embed" if architecture in _BARE_ENCODERS or checkpoint.read_json("modules.json") else None
+    modules = checkpoint.read_json("modules.json")
+    if any(entry["type"].endswith(".LogitScore") for entry in modules):
+        return "score"
+    return "embed" if modules or _BARE_ENCODER.fullmatch(architecture) else None
 
 
 def _is_saved_as_late(model: dict[str, Any]) -> bool:
@@ -124,8 +171,8 @@ def _is_saved_as_late(model: dict[str, Any]) -> bool:
 
 def _window(config: dict[str, Any]) -> int | None:
     positions: int | None = config.get("max_position_embeddings")
-    if positions and config.get("model_type") in ROBERTAS:
-        positions -= config.get("pad_token_id", 1) + 1  # its positions are counted from there
+    if positions and config.get("model_type") in _COUNTED_FROM_THE_PAD:
+        positions -= config.get("pad_token_id", 1) + 1
     return positions
 
 
@@ -134,11 +181,25 @@ def _least(own: int | None, window: int | None) -> int | None:
     return min((int(limit) for limit in (own, window) if limit and limit < 2**31), default=None)
 
 
-def _prompts(model: dict[str, Any]) -> dict[Role | None, str]:
-    saved = model.get("prompts") or {}
-    default = (saved[name] or "") if (name := model.get("default_prompt_name")) else ""
-    document = saved.get("document") or saved.get("passage") or saved.get("corpus")
-    return {None: default, "query": saved.get("query") or default, "document": document or default}
+def _role_prompts(named: Mapping[str, str], default_name: str | None) -> dict[Role | None, str]:
+    default = named[default_name] if default_name else ""
+    document = named.get("document") or named.get("passage") or named.get("corpus")
+    return {None: default, "query": named.get("query") or default, "document": document or default}
+
+
+def _template(
+    checkpoint: Checkpoint, transformer: dict[str, Any], task: PoolingTask
+) -> MessageTemplate | None:
+    """Embedders have the chat template of the model that they came from, and most don't use it."""
+    message = transformer.get("modality_config", {}).get("message")
+    if message is None:
+        return None
+    if task == "late_interaction":
+        raise _refusal(checkpoint, "late interaction through a chat template")
+    source = read_templates(checkpoint, checkpoint.read_json("tokenizer_config.json")).get("default")
+    if not source:
+        raise SetupError(f"{checkpoint.source} lacks its chat template: copy the checkpoint whole")
+    return MessageTemplate(source, is_structured=message.get("format") == "structured")
 
 
 def _modules(checkpoint: Checkpoint, task: PoolingTask) -> tuple[Module, ...]:
@@ -151,12 +212,12 @@ def _modules(checkpoint: Checkpoint, task: PoolingTask) -> tuple[Module, ...]:
         if index:
             modules.append(Module(kind, folder, checkpoint.read_json(f"{folder}/config.json")))
             _check(checkpoint, modules[-1].config)
-            if kind in ("Pooling", "Dense") and not modules[-1].config:
+            if kind in ("Pooling", "Dense", "LogitScore") and not modules[-1].config:
                 raise SetupError(f"{checkpoint.source} lacks {folder}/config.json: copy the checkpoint whole")
     return tuple(modules)
 
 
-def _embedder(checkpoint: Checkpoint, settings: PoolingSettings) -> PoolingSettings:
+def _embedder(checkpoint: Checkpoint, settings: PoolingSettings, served: ModelConfig) -> PoolingSettings:
     config, modules = checkpoint.text_config, settings.modules
     if not checkpoint.read_json("modules.json"):
         log.warning("%s has no modules.json, so its vectors are means, not normalised", checkpoint.source)
@@ -166,15 +227,21 @@ def _embedder(checkpoint: Checkpoint, settings: PoolingSettings) -> PoolingSetti
             checkpoint, "its order of modules, without one Pooling straight after the Transformer,"
         )
     widths = [module.config["out_features"] for module in modules if module.kind == "Dense"]
-    width = widths[-1] if widths else config.get("hidden_size")
+    hidden = config.get("hidden_size") or config.get("dim") or config.get("n_embd")
+    width = widths[-1] if widths else hidden and hidden * len(modules[0].pooling_modes)
+    if width and max(served.matryoshka_dimensions, default=0) > width:
+        raise SetupError(f"{served.name}: matryoshka_dimensions must be at most {width}, its vectors' width")
     any_width = range(1, width) if width and config.get("is_matryoshka") else ()
-    matryoshka = tuple(config.get("matryoshka_dimensions") or any_width)
+    matryoshka = tuple(served.matryoshka_dimensions or config.get("matryoshka_dimensions") or any_width)
     return replace(settings, modules=modules, width=width, matryoshka=matryoshka)
 
 
 def _classifier(checkpoint: Checkpoint, settings: PoolingSettings, model: dict[str, Any]) -> PoolingSettings:
     config = checkpoint.config
-    labels, problem = _labels(config), config.get("problem_type")
+    if len(settings.modules) > 1:
+        raise _refusal(checkpoint, "more than one LogitScore module")
+    labels = ("LABEL_0",) if settings.scores_by_logits else _labels(config)
+    problem = config.get("problem_type")
     activation = (
         model.get("activation_fn")
         or config.get("sentence_transformers", {}).get("activation_fn")

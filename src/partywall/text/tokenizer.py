@@ -13,6 +13,7 @@ from partywall.core.truncation import Side
 from partywall.text.controls import Controls
 from partywall.text.tiktoken_file import is_tiktoken, read_tiktoken
 from partywall.text.vocabulary import Vocabulary
+from partywall.text.wordpiece_file import SPECIAL_TOKENS, is_wordpiece, read_wordpiece
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
@@ -32,6 +33,8 @@ class Tokenizer:
             **checkpoint.read_json("special_tokens_map.json"),
             **checkpoint.read_json("tokenizer_config.json"),
         }
+        if is_wordpiece(checkpoint, self.settings):
+            self.settings = SPECIAL_TOKENS | self.settings
         self.named_tokens = _named_tokens(self.settings)
         self.truncation_side: Side = "left" if self.settings.get("truncation_side") == "left" else "right"
 
@@ -158,6 +161,8 @@ def _read(checkpoint: Checkpoint, settings: dict[str, Any]) -> tokenizers.Tokeni
             return tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"can't read tokenizer.json of {checkpoint.source}: {error}") from None
+    if is_wordpiece(checkpoint, settings):
+        return read_wordpiece(checkpoint, settings, _named_tokens(settings))
     if is_tiktoken(checkpoint, settings):
         return read_tiktoken(checkpoint, settings)
     if (checkpoint.folder / "tekken.json").exists():  # its chats are rendered by code, with no template

@@ -10,7 +10,15 @@ from safetensors.numpy import load_file, save_file
 from partywall.core.errors import Fault, Forbidden, Unavailable
 from partywall.core.prefixes import SharedPrefix
 from partywall.core.scope import TenantPolicy
-from tests.support.embedded import ARITHMETICS, count_computed, embedded, generate, scope_of, until
+from tests.support.embedded import (
+    ARITHMETICS,
+    count_computed,
+    embedded,
+    generate,
+    scope_of,
+    spoil_token,
+    until,
+)
 
 SMALL = {"max_model_len": 256, "kv_cache_tokens": 2048}
 
@@ -256,7 +264,7 @@ async def test_an_index_entry_of_another_scope_is_never_read(tiny_checkpoint, mo
 async def test_values_that_are_not_finite_fail_one_request_and_are_not_cached(tiny_checkpoint):
     async with embedded(tiny_checkpoint) as backend:
         good = await generate(backend, [5] * 40, scope="b")
-        backend.decoder._embeddings.panels["weights"][0, :, 4] = np.nan  # of token 4
+        spoil_token(backend.decoder, 4)
         for _ in range(2):
             bad, neighbour = await asyncio.gather(
                 generate(backend, [4] * 40), generate(backend, [5] * 40, scope="b"), return_exceptions=True

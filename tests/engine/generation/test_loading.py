@@ -11,6 +11,8 @@ from safetensors.numpy import load_file, save_file
 from partywall.core.errors import SetupError
 from tests.support.embedded import embedded, generate
 
+MAMBA = {"layer_types": ["mamba"] * 2, "num_local_experts": 0}
+
 
 @pytest.fixture
 def folder(tiny_checkpoint, tmp_path):
@@ -34,6 +36,13 @@ async def refusal(folder, **settings):
     ("changes", "named"),
     [
         ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
+        ({"architectures": ["Gemma3ForConditionalGeneration"]}, "Gemma3ForConditionalGeneration"),
+        ({"architectures": ["Gemma3ForCausalLM"], "use_bidirectional_attention": True}, "both directions"),
+        ({"architectures": ["Gemma3ForCausalLM"], "final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"architectures": ["GraniteMoeHybridForCausalLM"], "num_local_experts": 4}, "num_local_experts"),
+        ({"architectures": ["GraniteMoeHybridForCausalLM"], **MAMBA}, "mamba"),
+        ({"architectures": ["SmolLM3ForCausalLM"], "use_sliding_window": True}, "use_sliding_window"),
+        ({"architectures": ["Phi3ForCausalLM"], "rope_scaling": {"type": "su"}}, "lacks long_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -41,7 +50,7 @@ async def refusal(folder, **settings):
         ({"rope_scaling": {"rope_type": "yarn"}}, "factor"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2, "short_factor": 1}}, "short_factor"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
-        ({"num_hidden_layers": 3}, "model.layers.2.self_attn.q_proj.weight is missing"),
+        ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),
         ({"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight is surplus"),
         ({"intermediate_size": 100}, "gate_proj.weight is (131, 84)"),
     ],

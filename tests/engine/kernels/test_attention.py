@@ -29,7 +29,7 @@ def attention(team, kind, qkv, kv_heads, window=None, step=None):
     program, placement = Program(), RowLayout(length, 25)
     source, out = rows_of(qkv.reshape(length, -1)), Rows.allocate(length, heads * head_dim)
     write_kv(program, source, kv, 0, placement)
-    attend(program, source, kv, 0, placement, out, window)
+    attend(program, source, kv, 0, placement, out, reach=window and window - 1)
     results = []
     for start in range(0, length, step or length):
         count = min(step or length, length - start)
@@ -68,6 +68,34 @@ def test_attention(teams, kind, length, kv_heads, group, head_dim, window, chunk
     whole = attention(teams[1], kind, qkv, kv_heads, window)
     np.testing.assert_allclose(whole, reference(qkv, kv_heads, window), atol=KINDS[kind][2])
     assert np.array_equal(attention(teams[0], kind, qkv, kv_heads, window, chunk), whole)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=15)
+@given(
+    length=st.integers(1, 400),
+    unseen=st.integers(0, 30),
+    reach=st.none() | st.integers(0, 200),
+    is_biased=st.booleans(),
+)
+@example(length=300, unseen=30, reach=5, is_biased=True)
+def test_attention_in_both_directions(teams, kind, length, unseen, reach, is_biased):
+    """No row sees the last `unseen` keys, so some may see none at all."""
+    random, visible = np.random.default_rng(length), max(length - unseen, 1)
+    qkv = random.normal(size=(length, 4, 20))
+    biases = random.normal(size=(2, 2 * length + 1)).astype(np.float32) * is_biased
+    kv, placement = KVPages(KVLayout(1, 2, 1, 20, *KINDS[kind][:2]), 50), RowLayout(length, 50)
+    program, source, out = Program(), rows_of(qkv.reshape(length, -1)), Rows.allocate(length, 40)
+    write_kv(program, source, kv, 0, placement)
+    attend(program, source, kv, 0, placement, out, reach=reach, biases=biases if is_biased else None)
+    placement.add(0, length, range(50), visible)
+    teams[1].run(program, length)
+
+    distance = np.arange(length) - np.arange(length)[:, None]
+    weights = np.exp(np.einsum("qhd,kd->hqk", qkv[:, :2], qkv[:, 2]) / 20**0.5 + biases[:, length + distance])
+    weights *= (np.abs(distance) <= (length if reach is None else reach)) & (np.arange(length) < visible)
+    expected = weights @ qkv[:, 3] / np.maximum(weights.sum(2, keepdims=True), 1e-30)
+    np.testing.assert_allclose(out.values, np.hstack(expected), atol=KINDS[kind][2])
 
 
 @pytest.mark.parametrize("size", [0.0, 0.5, 1e6])

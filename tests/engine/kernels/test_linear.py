@@ -49,7 +49,7 @@ def test_linear(teams, name, count, inputs, outputs, then):
     x, before = random.normal(size=(count, inputs)), random.normal(size=(count, outputs))
     weights = (random.normal(size=(2, outputs, inputs)) / inputs**0.5).astype(STORED.get(name, np.float32))
     biases = random.normal(size=(2, outputs))
-    packed = (interleave(*weights), interleave(*biases)) if then == Then.SWIGLU else (weights[0], biases[0])
+    packed = (interleave(*weights), interleave(*biases)) if then >= Then.SWIGLU else (weights[0], biases[0])
     matrix = pack(name, *packed)
 
     y, up = (x @ weight.astype(np.float64).T + bias for weight, bias in zip(weights, biases, strict=True))
@@ -59,9 +59,11 @@ def test_linear(teams, name, count, inputs, outputs, then):
         Then.GELU: lambda: y * (1 + np.vectorize(erf)(y / 2**0.5)) / 2,
         Then.ROUGH_GELU: lambda: y * (1 + np.vectorize(erf)(y / 2**0.5)) / 2,
         Then.SWIGLU: lambda: y / (1 + np.exp(-y)) * up,
+        Then.GEGLU: lambda: y * (1 + np.vectorize(erf)(y / 2**0.5)) / 2 * up,
+        Then.TANH_GEGLU: lambda: y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3))) / 2 * up,
     }[then]()
     batched = multiply(teams[1], x, matrix, then, before)
-    sizes = 1 + np.abs(y) + np.abs(up) * (then == Then.SWIGLU)
+    sizes = 1 + np.abs(y) + np.abs(up) * (then >= Then.SWIGLU)
     assert (np.abs(batched - expected) < TOLERANCES[name] * sizes).all()
     # A lone row, a low tile and a tall one each have a kernel of their own.
     for rows in (slice(0, 1), slice(count // 2, count // 2 + 3), slice(-12, None)):

@@ -15,7 +15,7 @@ def test_norms(teams, count, width):
     x, (weight, bias) = random.normal(1, 3, (count, width)), random.normal(size=(2, width))
     program, rows, out = Program(), rows_of(x), Rows.allocate(count, width)
     rms_norm(program, rows, weight, 1e-2, out)
-    layer_norm(program, rows, weight, bias, 1e-2)
+    layer_norm(program, rows, weight, bias, 1e-2, rows)
     teams[1].run(program, count)
     np.testing.assert_allclose(
         out.values, x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-2) * weight, atol=1e-5

@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import shutil
 import threading
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 
 from partywall.core.admission import admit
@@ -15,7 +17,8 @@ from partywall.core.jobs import Pooling
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.engine.pooling.lane import Request
 from partywall.http.transport.errors import status_of
-from tests.support.encoders import REAL
+from tests.support.embedded import spoil_token
+from tests.support.encoders import REAL, edit_json
 from tests.support.texts import DOCUMENTS, QUERY, words
 
 
@@ -102,15 +105,52 @@ def test_keys_and_values_are_zeroed_after_each_batch(load, tiny):
     assert not model.backend.lane.model.encoder._kv.memory.any()
 
 
+def test_a_long_input_takes_many_steps_and_keeps_its_bits(load, tiny):
+    models = [load(tiny["bert-bare"], max_batch_tokens=budget) for budget in (128, 16)]
+    whole, stepped = (run_by_hand(model, [job_of(model, [words(60)])])[0] for model in models)
+    assert whole[0] == 1
+    assert stepped[0] > 10
+    assert np.array_equal(whole[1], stepped[1])
+
+
+def test_a_long_input_that_is_cancelled_midway_leaves_nothing_behind(load, tiny):
+    model = load(tiny["bert-bare"], max_batch_tokens=16)
+    lane, other = model.backend.lane, job_of(model, ["oak"], "globex")
+    pages, expected = lane.model.encoder._kv.memory, run_by_hand(model, [other])
+    request = Request(job_of(model, [words(60)]), pytest.fail)
+    lane.add(request)
+    while not pages.any():
+        lane.step()
+    lane.cancel(request)
+    assert not pages.any()
+    ((step, reply),) = run_by_hand(model, [other])
+    assert step == 1
+    assert np.array_equal(reply, expected[0][1])
+
+
+def test_memory_grows_in_proportion_to_an_input(load, families, tmp_path):
+    """A table of 8,192 by 8,192 scores would take 268 MB."""
+    folder = shutil.copytree(families["modernbert"], tmp_path / "long")
+    edit_json(folder / "config.json", max_position_embeddings=8192)
+    model, process = load(folder, max_model_len=8192), psutil.Process()
+    lane, replies = model.backend.lane, []
+    lane.add(Request(job_of(model, ["a" * 8190]), replies.append))
+    resident = [process.memory_info().rss]
+    while lane.busy:
+        lane.step()
+        resident.append(process.memory_info().rss)
+    assert np.isfinite(replies).all()
+    assert max(resident) - resident[0] < 8192 * 4000
+
+
 @pytest.mark.parametrize("fault", ["nan", "exception"])
 def test_a_bad_input_fails_alone_and_leaves_nothing_behind(load, fault):
     model = load(REAL["minilm"])
     jobs = [job_of(model, DOCUMENTS), job_of(model, ["oak", "lamp", "elm"], "globex"), job_of(model, ["ash"])]
     expected = [reply for _, reply in run_by_hand(model, jobs)]
     encoder, lamp = model.backend.lane.model.encoder, model.tokenizer.token_id("lamp")
-    words_before = encoder._words
     if fault == "nan":
-        encoder._words = np.where(np.arange(len(words_before))[:, None] == lamp, np.nan, words_before)
+        spoil_token(encoder._network, lamp)
     else:
         watch_batches(model, lambda passages: [1 / (lamp not in passage.ids) for passage in passages])
 

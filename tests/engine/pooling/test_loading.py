@@ -14,16 +14,14 @@ UPSTREAM = {"kind": "vllm", "urls": ["http://127.0.0.1:1"]}  # never contacted: 
 
 
 @pytest.fixture
-def copy(tiny, tmp_path):
-    return lambda name: shutil.copytree(tiny[name], tmp_path / name)
+def copy(tiny, families, tmp_path):
+    return lambda name: shutil.copytree((tiny | families)[name], tmp_path / name)
 
 
 @pytest.mark.parametrize(
     ("name", "file", "changes", "cause"),
     [
-        ("xlmr-dense", "1_Pooling/config.json", {"pooling_mode": "max"}, "pooling mode is max"),
-        ("xlmr-dense", "1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "cls and mean"),
-        ("xlmr-dense", "1_Pooling/config.json", {"pooling_mode": None, "pooling_mode_lasttoken": 1}, "last"),
+        ("xlmr-dense", "1_Pooling/config.json", {"pooling_mode": ["cls", "median"]}, "mode is median"),
         ("xlmr-dense", "1_Pooling/config.json", {"include_prompt": False}, "include_prompt"),
         ("xlmr-dense", "2_Dense/config.json", {"activation_function": "torch.nn.ReLU"}, "ReLU"),
         ("xlmr-dense", "2_Dense/config.json", {"use_residual": True}, "use_residual"),
@@ -31,8 +29,7 @@ def copy(tiny, tmp_path):
         ("xlmr-dense", "2_Dense/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
         ("xlmr-dense", "config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
         ("xlmr-dense", "config_sentence_transformers.json", {"default_prompt_name": "gone"}, "malformed"),
-        ("xlmr-dense", "config_sentence_transformers.json", {"prompts": {"plain": "</s>"}}, "control token"),
-        ("xlmr-dense", "config.json", {"model_type": "mpnet", "architectures": ["MPNetModel"]}, "MPNetModel"),
+        ("xlmr-dense", "config.json", {"model_type": "t5", "architectures": ["T5Model"]}, "T5Model"),
         ("xlmr-dense", "sentence_bert_config.json", {"document_length": 6}, "document_length"),
         ("xlmr-bare", "config.json", {"hidden_act": "relu"}, "hidden_act"),
         ("xlmr-bare", "config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
@@ -41,6 +38,17 @@ def copy(tiny, tmp_path):
         ("colbert-stanford", "artifact.metadata", {"similarity": "l2"}, "similarity l2"),
         ("colbert-stanford", "artifact.metadata", {"query_maxlen": 131}, "beyond its window"),
         ("colbert-modules", "2_MultiVectorMask/config.json", {"skiplist_tasks": ["query"]}, "skiplist_tasks"),
+        ("mpnet", "config.json", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets"),
+        ("distilbert", "config.json", {"activation": "relu"}, "activation to relu"),
+        ("modernbert", "config.json", {"hidden_activation": "mish"}, "hidden_activation"),
+        ("modernbert", "config.json", {"layer_types": ["full_attention"]}, "not one for each layer"),
+        ("modernbert", "config.json", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ("modernbert-cross", "config.json", {"classifier_pooling": "max"}, "classifier_pooling"),
+        ("nomic", "config.json", {"moe_every_n_layers": 2}, "moe_every_n_layers"),
+        ("nomic", "config.json", {"max_trained_positions": 64, "rotary_scaling_factor": 2}, "rotary_scaling"),
+        ("gemma-embed", "config.json", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ("qwen3-embed", "config.json", {"architectures": ["Qwen3ForSequenceClassification"]}, "Pooling"),
+        ("qwen3-cross", "1_LogitScore/config.json", {"true_token_id": 280}, "not in its vocabulary"),
     ],
 )  # fmt: skip
 def test_a_checkpoints_unsupported_setting(load, copy, name, file, changes, cause):
@@ -73,6 +81,21 @@ def test_an_unsupported_module(load, copy, kind):
 def test_a_setting_of_models_that_generate(load, tiny, setting):
     with pytest.raises(SetupError, match=f"{next(iter(setting))} is a setting of models that generate"):
         load(tiny["bert-bare"], **setting)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("bert-bare", {"default_prompt_name": "query"}, "default_prompt_name is none of its prompts"),
+        ("bert-bare", {"matryoshka_dimensions": [4096]}, "matryoshka_dimensions must be at most"),
+        ("xlmr-cross", {"matryoshka_dimensions": [8]}, "whose task is score"),
+        ("colbert-stanford", {"prompts": {"query": "Q: "}}, "whose task is late_interaction"),
+        ("qwen3-cross", {"upstream": UPSTREAM}, "only on the embedded engine"),
+    ],
+)
+def test_a_setting_that_does_not_fit_the_model(load, copy, name, settings, cause):
+    with pytest.raises(SetupError, match=cause):
+        load(copy(name), **settings)
 
 
 def test_the_limit_can_be_raised_as_far_as_the_positions_go(load, tiny):

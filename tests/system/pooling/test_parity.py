@@ -20,17 +20,6 @@ def reference(kind, folder):
     return kind(str(folder), device="cpu")
 
 
-@pytest.fixture
-def within(record_property):
-    def check(ours, theirs, tolerance):
-        assert np.shape(ours) == np.shape(theirs)
-        error = float(np.abs(np.asarray(ours) - np.asarray(theirs)).max())
-        record_property("largest_error", error)
-        assert error <= tolerance
-
-    return check
-
-
 @pytest.mark.parametrize("name", ["minilm", "e5"])
 def test_vectors_of_real_models(server, within, name):
     within(

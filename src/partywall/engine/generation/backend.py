@@ -25,13 +25,13 @@ from partywall.engine.generation import working_area
 from partywall.engine.generation.choice import Choice
 from partywall.engine.generation.guidance import Guidance
 from partywall.engine.generation.lane import Emit, GenerationLane
-from partywall.engine.generation.sizing import plan_pool, window_that_fits
+from partywall.engine.generation.sizing import exact_window, plan_pool, window_that_fits
 from partywall.engine.generation.spilling import Spilling
 from partywall.engine.kernels.formats import FORMATS
-from partywall.engine.kernels.paged import PAGE_TOKENS, KVLayout, KVPages
+from partywall.engine.kernels.paged import PAGE_TOKENS, KVPages
 from partywall.engine.loop import Engine
-from partywall.engine.models.decoder import Decoder
-from partywall.engine.models.decoder_config import DecoderConfig
+from partywall.engine.models.decoder import build_decoder, kv_layout
+from partywall.engine.models.families import read_family
 from partywall.engine.models.fingerprint import fingerprint
 from partywall.engine.models.weights import Weights
 from partywall.text.vocabulary import Vocabulary
@@ -63,18 +63,18 @@ class EmbeddedGenerator:
         self._backlog = Backlog(config.max_queue or DEFAULT_QUEUE)
         self._guidance = Guidance(vocabulary, capacity.vocab_size, self._eos_ids)
 
-        shape, weights = DecoderConfig.read(checkpoint), Weights(checkpoint, hashed=folder is not None)
-        layout = KVLayout(
-            *(len(shape.sliding_windows), shape.heads, shape.kv_heads, shape.head_dim, config.kv_cache_dtype),
-            is_quantized=config.quantize is not None,
-        )
+        family = read_family(checkpoint, needs_logits=True)
+        weights = Weights(checkpoint, hashed=folder is not None)
+        layout = kv_layout(family.shape, config.kv_cache_dtype, is_quantized=config.quantize is not None)
         weight_format = FORMATS[config.quantize]
         engine.memory.claim(
-            Decoder.size(weights, weight_format),
+            family.size(weights, weight_format),
             checkpoint.source,
             "free some, choose a smaller model, or set `quantize` to fewer bits",
         )
-        window = window_that_fits(config, capacity.max_model_len, layout, engine.memory)
+        window = window_that_fits(
+            config, exact_window(config, family, capacity.max_model_len), layout, engine.memory
+        )
         self.capacity = replace(capacity, max_model_len=window)
         self._check_lengths(prefixes)
         pinned = max(len(SharedPages(prefixes, PAGE_TOKENS)), (config.pinned_tokens or 0) // PAGE_TOKENS)
@@ -82,12 +82,18 @@ class EmbeddedGenerator:
 
         budget = config.max_batch_tokens or DEFAULT_BATCH_TOKENS
         self.kv = KVPages(layout, partition.total)
-        self.decoder = Decoder(
-            shape, weights, self.kv, engine.team, max_rows=budget, max_len=window, weight_format=weight_format
+        self.decoder = build_decoder(
+            family,
+            weights,
+            self.kv,
+            engine.team,
+            max_rows=budget,
+            max_len=window,
+            weight_format=weight_format,
         )
         self.spilling: Spilling | None = None
         if folder:
-            sealer = PageSealer(fingerprint(weights.digest, shape, layout, config.quantize))
+            sealer = PageSealer(fingerprint(weights.digest, family.identity(window), layout, config.quantize))
             self.spilling = Spilling(engine, PageFiles(folder, config.name, self.kv, sealer, engine.post))
         disk = self.spilling.tier if self.spilling else None
         self.pool = PagePool(partition, PAGE_TOKENS, config.eviction, self.kv.zero, disk)

@@ -12,7 +12,7 @@ from partywall.engine.generation.choice import Choice
 from partywall.engine.generation.sampling import Logits
 from partywall.engine.generation.scheduler import Scheduler, Work
 from partywall.engine.generation.working_area import Sequence
-from partywall.engine.models.decoder import Chunk
+from partywall.engine.models.network import Chunk
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,8 @@ class GenerationLane:
     def _chunk(self, work: Work) -> Chunk:
         sequence, choice = work.sequence, self._entries[work.sequence].choice
         ids = sequence.ids[sequence.computed : sequence.computed + work.count]
-        return Chunk(ids, sequence.computed, work.pages, choice.logits_wanted(work.count) if choice else 0)
+        logits = choice.logits_wanted(work.count) if choice else 0
+        return Chunk(ids, sequence.computed, work.pages, outputs=range(work.count - logits, work.count))
 
     def _record(self, work: Work, logits: Logits | None, step_seconds: float) -> None:
         if logits is None:

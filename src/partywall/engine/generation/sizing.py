@@ -5,6 +5,7 @@ import logging
 from partywall.config.models import ModelConfig
 from partywall.core.partition import Partition
 from partywall.engine.kernels.paged import PAGE_TOKENS, KVLayout
+from partywall.engine.models.family import Family
 from partywall.engine.resources import MemoryBudget
 
 log = logging.getLogger(__name__)
@@ -13,6 +14,25 @@ DEFAULT_POOL_TOKENS = 2**18
 
 _WINDOWS_IN_A_POOL = 4  # two at work, and two retained
 _SHORTEST_DEFAULT_WINDOW = 2048
+
+
+def exact_window(config: ModelConfig, family: Family, stated: int) -> int:
+    """Past its short window, LongRoPE turns every position otherwise. That is for the operator to choose."""
+    short = family.default_window
+    if short is None or stated <= short:
+        return stated
+    if config.max_model_len:
+        log.warning(
+            "%s uses its long-context frequencies for short prompts too, since max_model_len is over %d",
+            *(config.name, short),
+        )
+        return stated
+    log.warning(
+        "%s serves a window of %d tokens, not its full %d, which would change short prompts' results: "
+        "set max_model_len to choose",
+        *(config.name, short, stated),
+    )
+    return short
 
 
 def window_that_fits(config: ModelConfig, stated: int, layout: KVLayout, memory: MemoryBudget) -> int:

@@ -7,6 +7,7 @@ from partywall.engine.kernels.vector import Vector, absolute, fma, shift_into_ex
 _ROUNDER = 1.5 * 2**23 + 127
 _LOG2_E = 1.4426950408889634
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4
+_TANH_GAIN = 1.5957691216057308  # twice the root of 2 / pi
 
 
 @inlined
@@ -44,6 +45,12 @@ def gelu(x: Vector) -> Vector:
     series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
     tail = series * t * 0.5 * exp(x * x * -0.5)
     return x * where_less(x, 0.0, tail, 1.0 - tail)
+
+
+@inlined
+def tanh_gelu(x: Vector) -> Vector:
+    """The approximation that Gemma was trained with. Half of 1 + tanh(z) is the sigmoid of 2z."""
+    return x / (1.0 + exp(x * fma(x * x, -0.044715 * _TANH_GAIN, -_TANH_GAIN)))
 
 
 @inlined

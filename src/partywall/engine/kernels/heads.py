@@ -20,10 +20,18 @@ def norm_heads(program: Program, qkv: Rows, weights: NDArray[Any], epsilon: floa
 
 
 def rotate(
-    program: Program, qkv: Rows, heads: int, table: NDArray[np.float32], positions: NDArray[np.int32]
+    program: Program,
+    qkv: Rows,
+    heads: int,
+    head_dim: int,
+    table: NDArray[np.float32],
+    positions: NDArray[np.int32],
 ) -> None:
-    """Rotate the first `heads` of each row in place. A row of `table` is a position's cosines, then sines."""
-    program.add(_rotate, qkv.padded, qkv.stride, heads, table.shape[1], table, positions)
+    """Rotate the first `heads` of each row in place, as far into each as `table` is wide.
+
+    A row of `table` is a position's cosines, then its sines.
+    """
+    program.add(_rotate, qkv.padded, qkv.stride, heads, head_dim, table, table.shape[1], positions)
 
 
 def _norm_heads(
@@ -41,13 +49,13 @@ def _norm_heads(
 
 def _rotate(
     part: int, parts: int, rows: int, scratch: Pointer,
-    qkv: Pointer, stride: int, heads: int, head_dim: int, table: Pointer, positions: Pointer,
+    qkv: Pointer, stride: int, heads: int, head_dim: int, table: Pointer, rotated: int, positions: Pointer,
 ) -> None:  # fmt: skip
-    half = head_dim // 2
+    half = rotated // 2
     whole = half - half % LANES
     first, end = part_of(rows, part, parts)
     for row in range(first, end):
-        cos = at(table, positions[row] * head_dim)
+        cos = at(table, positions[row] * rotated)
         sin = at(cos, half)
         for head in range(heads):
             x = at(qkv, row * stride + head * head_dim)

@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 from partywall.engine.kernels import amx
-from partywall.engine.kernels.activations import gelu, rough_gelu, silu
+from partywall.engine.kernels.activations import gelu, rough_gelu, silu, tanh_gelu
 from partywall.engine.kernels.compiler import (
     Pointer,
     address_of,
@@ -28,13 +28,17 @@ class Then(IntEnum):
     STORE = 0
     ADD = 1  # to what `out` holds: a residual connection
     GELU = 2
-    SWIGLU = 3  # for a matrix made with `interleave`; the output is half as wide
-    ROUGH_GELU = 4
+    ROUGH_GELU = 3
+
+    # The rest are gated: the matrix is made with `interleave`, and the output is half as wide.
+    SWIGLU = 4
+    GEGLU = 5
+    TANH_GEGLU = 6
 
 
 def linear(program: Program, x: Rows, matrix: Matrix, out: Rows, then: Then = Then.STORE) -> None:
     panels = matrix.panels
-    written = len(panels) * (HALF_PANEL if then == Then.SWIGLU else PANEL)
+    written = len(panels) * (HALF_PANEL if then >= Then.SWIGLU else PANEL)
     if matrix.inputs != x.width or not out.width <= written <= out.stride:
         raise ValueError("the matrix doesn't fit its buffers")
     operand, kind = matrix.operand(program, x), type(matrix)
@@ -64,7 +68,7 @@ def _linear(
     blocks = row_blocks(rows)
     tiles = -(-rows // (blocks * tile_rows))  # in each block
     start, end = part_of(blocks * panels * tiles, part, parts)
-    written = HALF_PANEL if then == Then.SWIGLU else PANEL  # by each panel
+    written = HALF_PANEL if then >= Then.SWIGLU else PANEL  # by each panel
     pace = panel_bytes // (STREAMS * depth)
 
     while rows == 1 and end - start >= ABREAST:
@@ -97,8 +101,15 @@ def _linear(
 
 @inlined
 def _finish(sums: Pointer, out: Pointer, then: int) -> None:
-    if then == Then.SWIGLU:
-        store(out, 0, silu(load(sums, 0, HALF_PANEL)) * load(sums, HALF_PANEL, HALF_PANEL))
+    if then >= Then.SWIGLU:
+        gate = load(sums, 0, HALF_PANEL)
+        if then == Then.SWIGLU:
+            gate = silu(gate)
+        elif then == Then.GEGLU:
+            gate = gelu(gate)
+        else:
+            gate = tanh_gelu(gate)
+        store(out, 0, gate * load(sums, HALF_PANEL, HALF_PANEL))
         return
     result = load(sums, 0, PANEL)
     if then == Then.ADD:

@@ -1,4 +1,4 @@
-"""RMS and layer normalisation."""
+"""RMS and layer normalisation. Each may write over its input."""
 
 from typing import Any
 
@@ -17,10 +17,11 @@ def rms_norm(program: Program, x: Rows, weight: NDArray[Any], epsilon: float, ou
     program.add(_rms_norm, x.padded, x.stride, out.padded, out.stride, x.width, *arrays)
 
 
-def layer_norm(program: Program, x: Rows, weight: NDArray[Any], bias: NDArray[Any], epsilon: float) -> None:
-    """In place."""
+def layer_norm(
+    program: Program, x: Rows, weight: NDArray[Any], bias: NDArray[Any], epsilon: float, out: Rows
+) -> None:
     arrays = (padded_floats(weight), padded_floats(bias), np.array([epsilon], np.float32))
-    program.add(_layer_norm, x.padded, x.stride, x.width, *arrays)
+    program.add(_layer_norm, x.padded, x.stride, out.padded, out.stride, x.width, *arrays)
 
 
 @routine
@@ -51,12 +52,13 @@ def _rms_norm(
 
 def _layer_norm(
     part: int, parts: int, rows: int, scratch: Pointer,
-    x: Pointer, stride: int, width: int, weight: Pointer, bias: Pointer, epsilon: Pointer,
+    x: Pointer, x_stride: int, out: Pointer, out_stride: int, width: int,
+    weight: Pointer, bias: Pointer, epsilon: Pointer,
 ) -> None:  # fmt: skip
     whole = width - width % LANES
     first, end = part_of(rows, part, parts)
     for row in range(first, end):
-        values = at(x, row * stride)
+        values = at(x, row * x_stride)
         lanes = splat(0.0, LANES)
         for i in range(0, whole, LANES):
             lanes = lanes + load(values, i, LANES)
@@ -66,4 +68,4 @@ def _layer_norm(
         scale = inverse_deviation(values, width, mean, epsilon[0])
         for i in range(0, width, LANES):
             centred = (load(values, i, LANES) - mean) * scale
-            store(values, i, fma(centred, load(weight, i, LANES), load(bias, i, LANES)))
+            store(out, row * out_stride + i, fma(centred, load(weight, i, LANES), load(bias, i, LANES)))

@@ -37,7 +37,7 @@ SCRATCH_FLOATS = 2**20
 
 # A call is one row of integers: these fields, then the kernel's own arguments.
 _CODE, _PIECES, _WEIGHTS, _PANELS, _PANEL_BYTES, _ARGUMENTS = range(6)
-_CALL_SIZE = _ARGUMENTS + 20
+_CALL_SIZE = _ARGUMENTS + 22
 # A thread's counters have cache lines of their own: the parts claimed from its shares, and those it has done.
 _CLAIMED, _DONE, _COUNTERS_SIZE = 0, 1, 16
 _SPINS_BEFORE_SLEEP = 20_000
@@ -55,6 +55,10 @@ class Program:
         self._calls: NDArray[np.int64] = np.vstack([none, *(program._calls for program in programs)])
         self._referents: list[object] = [*programs]  # keeps the addresses in `_calls` valid
         self._workspaces: dict[tuple[int, int], NDArray[np.int32]] = {}
+
+    @property
+    def length(self) -> int:
+        return len(self._calls)
 
     def add(
         self, kernel: Callable[..., None], *arguments: Argument,
@@ -92,9 +96,9 @@ class Team:
         for thread in range(1, threads):
             threading.Thread(target=self._help, args=(thread,), name="partywall-kernels", daemon=True).start()
 
-    def run(self, program: Program, rows: int) -> None:
+    def run(self, program: Program, rows: int, *, start: int = 0, stop: int | None = None) -> None:
         # Each run has its own counters, so a helper that comes late finds only a finished run.
-        calls, counters = program._calls, np.zeros(self.threads * _COUNTERS_SIZE, np.int64)
+        calls, counters = program._calls[start:stop], np.zeros(self.threads * _COUNTERS_SIZE, np.int64)
         arguments = values_of((self.threads, rows, calls, len(calls), counters))
         for _ in range(self.threads - 1):
             self._invitations.put((arguments, (calls, counters)))

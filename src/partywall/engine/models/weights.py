@@ -1,14 +1,16 @@
 """Reads a checkpoint's tensors strictly: each is there, has its shape, and is used."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from hashlib import sha256
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -39,6 +41,11 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    def beside(self, name: str) -> "Tensors":
+        """Those with the same prefix as `name`. A checkpoint with a head has one, such as "model."."""
+        found = min((each for each in self._files if f".{each}".endswith(f".{name}")), key=len, default=name)
+        return Tensors(self, found.removesuffix(name))
 
     @property
     def digest(self) -> bytes:
@@ -92,3 +99,56 @@ class Weights:
                 yield file
         except (SafetensorError, OSError) as error:
             raise SetupError(f"can't read {path} ({error}): fetch the file again") from None
+
+
+class Dense(NamedTuple):
+    """Of a linear layer, as [output, input], or of a layer norm."""
+
+    weight: NDArray[Any]
+    bias: NDArray[Any]  # zeros, if the layer has none
+
+    @classmethod
+    def join(cls, parts: Sequence["Dense"]) -> "Dense":
+        """Layers that read the same rows, side by side."""
+        return cls(
+            np.concatenate([part.weight for part in parts]), np.concatenate([part.bias for part in parts])
+        )
+
+    def halves(self) -> tuple["Dense", "Dense"]:
+        half = len(self.bias) // 2
+        return Dense(self.weight[:half], self.bias[:half]), Dense(self.weight[half:], self.bias[half:])
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The tensors of one module, by their names within it."""
+
+    weights: Weights
+    prefix: str = ""
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
+    @property
+    def root(self) -> "Tensors":
+        """Where a head's are."""
+        return Tensors(self.weights)
+
+    def under(self, name: str) -> "Tensors":
+        return Tensors(self.weights, f"{self.prefix}{name}.")
+
+    def weight(self, name: str, *shape: int) -> NDArray[Any]:
+        return self.weights.take(f"{self.prefix}{name}.weight", *shape)
+
+    def dense(self, name: str, outputs: int, *inputs: int, bias: bool = True) -> Dense:
+        weight = self.weight(name, outputs, *inputs)
+        if not bias:
+            return Dense(weight, np.zeros(outputs, np.float32))
+        return Dense(weight, self.weights.take(f"{self.prefix}{name}.bias", outputs))
+
+    def norm(self, name: str, width: int, *, bias: bool = True) -> Dense:
+        if f"{name}.gamma" in self:  # as TensorFlow named them
+            return Dense(
+                *(self.weights.take(f"{self.prefix}{name}.{part}", width) for part in ("gamma", "beta"))
+            )
+        return self.dense(name, width, bias=bias)

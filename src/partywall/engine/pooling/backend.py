@@ -12,11 +12,12 @@ from partywall.core.errors import Forbidden, PartywallError
 from partywall.core.jobs import Pooling
 from partywall.engine.kernels.formats import FORMATS
 from partywall.engine.loop import Engine
-from partywall.engine.models.encoder import Encoder, Floats
-from partywall.engine.models.encoder_config import EncoderConfig
+from partywall.engine.models.encoder import Encoder
+from partywall.engine.models.head import Floats
 from partywall.engine.models.weights import Weights
 from partywall.engine.pooling.lane import PoolingLane, Request
 from partywall.engine.pooling.model import PoolingModel
+from partywall.engine.pooling.modules import read_pooling_family
 from partywall.text.pooling import PoolingSettings
 from partywall.text.tokenizer import Tokenizer
 
@@ -35,17 +36,29 @@ class EmbeddedPooler:
         self._engine = engine
         self._backlog = Backlog(config.max_queue or DEFAULT_QUEUE)
 
-        shape, weights = EncoderConfig.read(checkpoint), Weights(checkpoint)
+        family, weights = read_pooling_family(checkpoint, settings), Weights(checkpoint)
         weight_format = FORMATS[config.quantize]
         engine.memory.claim(
-            Encoder.size(weights, weight_format), checkpoint.source, "free some, or choose a smaller model"
+            family.size(weights, weight_format), checkpoint.source, "free some, or choose a smaller model"
         )
         budget = config.max_batch_tokens or DEFAULT_BATCH_TOKENS
-        max_rows = max(budget, capacity.max_model_len, settings.late.query_length)
+        max_len = max(capacity.max_model_len, settings.late.query_length)
+        max_rows = max(budget, max_len)
+        engine.memory.claim(
+            max_rows * Encoder.row_bytes(family.shape, weight_format),
+            f"a batch of {max_rows} tokens of {config.name}",
+            "free some, or lower max_model_len",
+        )
         model = PoolingModel(
-            checkpoint, shape, settings, weights, tokenizer, engine.team,
-            max_rows=max_rows, weight_format=weight_format,
-        )  # fmt: skip
+            family,
+            settings,
+            weights,
+            tokenizer,
+            engine.team,
+            max_rows=max_rows,
+            max_len=max_len,
+            weight_format=weight_format,
+        )
         self.lane = PoolingLane(model, budget)
 
     @property

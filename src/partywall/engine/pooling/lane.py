@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,9 +10,9 @@ import numpy as np
 from partywall.core.errors import Fault, PartywallError
 from partywall.core.fairness import FairShare
 from partywall.core.jobs import Pooling
-from partywall.engine.models.encoder import Floats, Passage
-from partywall.engine.pooling.head import maxsim
-from partywall.engine.pooling.model import PoolingModel
+from partywall.engine.models.encoder import Passage
+from partywall.engine.models.head import Floats
+from partywall.engine.pooling.model import PoolingModel, maxsim
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,14 @@ class _Work:
     passage: Passage
 
 
+@dataclass(frozen=True, slots=True)
+class _LongInput:
+    """One that is over the budget. It takes many steps, so that other models get their turns."""
+
+    work: _Work
+    steps: Generator[None, None, Floats | None]
+
+
 class PoolingLane:
     """Every method runs on the engine's thread. Tenants share by tokens, and one's requests take turns."""
 
@@ -50,6 +58,7 @@ class PoolingLane:
         self._budget = budget
         self._queues: dict[str, deque[Request]] = {}  # by tenant: the requests with inputs yet to plan
         self._fair: FairShare[str] = FairShare()
+        self._long: _LongInput | None = None
 
     @property
     def busy(self) -> bool:
@@ -73,7 +82,12 @@ class PoolingLane:
         """Nothing is retained between requests."""
 
     def step(self) -> bool:
-        self._run(self._plan())
+        if self._long:
+            self._advance(self._long)
+        elif len((plan := self._plan())[0].passage.ids) > self._budget:
+            self._long = _LongInput(plan[0], self.model.encoder.forward_in_steps(plan[0].passage))
+        else:
+            self._run(plan)
         return True
 
     def _plan(self) -> list[_Work]:
@@ -110,17 +124,29 @@ class PoolingLane:
                         self._run([work])
             return
         for work, own_states in zip(plan, states, strict=True):
-            try:
-                if work.request in self.requests:
-                    self._record(work, own_states)
-            except Exception as error:
-                self._fail(work.request, error)
+            if work.request in self.requests:
+                self._record_or_fail(work, own_states)
 
-    def _record(self, work: _Work, states: Floats) -> None:
+    def _advance(self, long: _LongInput) -> None:
+        try:
+            next(long.steps)
+        except StopIteration as end:
+            self._long = None
+            self._record_or_fail(long.work, end.value)
+        except Exception as error:
+            self._fail(long.work.request, error)
+
+    def _record_or_fail(self, work: _Work, states: Floats | None) -> None:
+        try:
+            self._record(work, states)
+        except Exception as error:
+            self._fail(work.request, error)
+
+    def _record(self, work: _Work, states: Floats | None) -> None:
         request, job = work.request, work.request.job
         with np.errstate(all="ignore"):
-            result = self.model.result(job, work.index, work.passage, states)
-        if not (np.isfinite(states).all() and np.isfinite(result).all()):
+            result = None if states is None else self.model.result(job, work.index, work.passage, states)
+        if result is None or not np.isfinite(result).all():
             raise Fault("The model produced values that are not finite.", code="non_finite")
         if job.task == "maxsim" and work.index in job.queries:
             request.query, result = result, _NO_RESULT
@@ -141,6 +167,9 @@ class PoolingLane:
     def _remove(self, request: Request) -> None:
         self.requests.remove(request)
         request.query = _NO_RESULT
+        if self._long and self._long.work.request is request:
+            self._long.steps.close()
+            self._long = None
         if request.planned < len(request.job.inputs):
             self._dequeue(request)
 

@@ -1,38 +1,43 @@
 """A whole pooling model: from a job's input to a passage to encode, and from its states to a result."""
 
+import numpy as np
+
 from partywall.checkpoint.hub import Checkpoint
 from partywall.core.errors import SetupError
 from partywall.core.jobs import Pooling
 from partywall.engine.kernels.matrix import Matrix
 from partywall.engine.kernels.program import Team
-from partywall.engine.models.encoder import Encoder, Floats, Passage
-from partywall.engine.models.encoder_config import EncoderConfig
+from partywall.engine.models.encoder import Encoder, Passage
+from partywall.engine.models.family import Family
+from partywall.engine.models.head import Floats, Head
 from partywall.engine.models.weights import Weights
-from partywall.engine.pooling.head import Head
+from partywall.engine.pooling.modules import add_modules
 from partywall.text.pooling import PoolingSettings
 from partywall.text.tokenizer import Tokenizer
-
-# Buffers, and heads from pre-training that no pooling task runs.
-_UNUSED_TENSORS = (
-    "*embeddings.position_ids",
-    "*embeddings.token_type_ids",
-    "*pooler.dense.*",
-    "cls.*",
-    "lm_head.*",
-)
 
 
 class PoolingModel:
     def __init__(
-        self, checkpoint: Checkpoint, config: EncoderConfig, settings: PoolingSettings, weights: Weights,
-        tokenizer: Tokenizer, team: Team, *, max_rows: int, weight_format: type[Matrix],
-    ) -> None:  # fmt: skip
+        self,
+        family: Family,
+        settings: PoolingSettings,
+        weights: Weights,
+        tokenizer: Tokenizer,
+        team: Team,
+        *,
+        max_rows: int,
+        max_len: int,
+        weight_format: type[Matrix],
+    ) -> None:
         self._is_late, self._late = settings.task == "late_interaction", settings.late
         self._skipped = frozenset(map(tokenizer.token_id, settings.late.skipped))
-        self._expansion = _expansion(checkpoint, settings, tokenizer)
-        self.encoder = Encoder(config, weights, team, max_rows=max_rows, weight_format=weight_format)
-        self._head = Head(checkpoint, settings, weights, team, prefix=self.encoder.prefix, max_rows=max_rows)
-        weights.finish(*_UNUSED_TENSORS)
+        self._expansion = _expansion(family.settings.checkpoint, settings, tokenizer)
+        self.encoder = Encoder(
+            family, weights, team, max_rows=max_rows, max_len=max_len, weight_format=weight_format
+        )
+        self._head = Head(family.shape.hidden, team, max_rows)
+        add_modules(self._head, family, settings, weights)
+        weights.finish(*family.unused, "lm_head.*")
 
     def passage(self, job: Pooling, index: int) -> Passage:
         tokens = job.inputs[index]
@@ -43,8 +48,8 @@ class PoolingModel:
             expansion = self._expansion[len(ids) :]
             ids, segment_ids = ids + expansion, segment_ids + (0,) * len(expansion)
         visible = len(ids) if self._late.attend_to_expansion else len(tokens)
-        first_only = self._head.first_token_only and job.task != "token_embed"
-        return Passage(ids, segment_ids, visible, outputs=1 if first_only else len(ids))
+        tokens_read = slice(None) if job.task == "token_embed" else self._head.tokens
+        return Passage(ids, segment_ids, visible, outputs=range(len(ids))[tokens_read])
 
     def result(self, job: Pooling, index: int, passage: Passage, states: Floats) -> Floats:
         """A copy, which outlives `states`. For `maxsim`, the vectors that are yet to be compared."""
@@ -54,6 +59,12 @@ class PoolingModel:
         if index not in job.queries:
             vectors = vectors.compress([token not in self._skipped for token in passage.ids], axis=0)
         return vectors
+
+
+def maxsim(query: Floats, document: Floats) -> Floats:
+    """The sum, over the query's tokens, of each one's best match in the document."""
+    best = np.einsum("qw,dw->qd", query, document).max(axis=1)
+    return np.array([best.sum()], np.float32)
 
 
 def _expansion(checkpoint: Checkpoint, settings: PoolingSettings, tokenizer: Tokenizer) -> tuple[int, ...]:

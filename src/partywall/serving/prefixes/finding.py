@@ -137,6 +137,9 @@ class _Unopened:
 
     window: int | None  # a server may have shortened the checkpoint's
 
+    def check_embedded(self, *_: object) -> None:
+        pass
+
     def generator(self, files: ModelFiles, *_: object) -> Any:
         return _NoBackend(Capacity(self.window or files.capacity.max_model_len, files.capacity.vocab_size))
 

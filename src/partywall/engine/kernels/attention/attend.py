@@ -6,9 +6,13 @@ neighbours see. A span is read once for all the query heads, and all the sequenc
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from partywall.engine.kernels.attention import floats, integers
 from partywall.engine.kernels.attention.scratch import (
+    BIAS,
+    END_KEY,
+    FIRST_KEY,
     MAX_HEAD_DIM,
     MAX_QUERIES,
     NARROW,
@@ -20,7 +24,17 @@ from partywall.engine.kernels.attention.scratch import (
     WEIGHT,
     ZEROS,
 )
-from partywall.engine.kernels.compiler import Pointer, address_of, at, invoke, part_of, routine, row_blocks
+from partywall.engine.kernels.compiler import (
+    Pointer,
+    address_of,
+    at,
+    inlined,
+    invoke,
+    part_of,
+    routine,
+    row_blocks,
+    view,
+)
 from partywall.engine.kernels.host import LANES, PANEL
 from partywall.engine.kernels.memory import Rows
 from partywall.engine.kernels.paged import PAGE_TOKENS, KVPages, RowLayout
@@ -28,6 +42,7 @@ from partywall.engine.kernels.program import Program
 from partywall.engine.kernels.vector import load, splat, store, total
 
 _SPAN_PAGES = SPAN // PAGE_TOKENS
+_ANY_DISTANCE = 2**30
 
 
 def attend(
@@ -37,21 +52,28 @@ def attend(
     layer: int,
     placement: RowLayout,
     out: Rows,
-    sliding_window: int | None = None,
+    *,
+    reach: int | None = None,
+    biases: NDArray[np.float32] | None = None,
 ) -> None:
-    """With a `sliding_window`, a row sees only that many of the latest positions."""
+    """With a `reach`, a row sees no key that is further from it, on either side.
+
+    `biases` are added to scores. They are [head, the key's distance from -n to n], and no input passes n.
+    """
     layout = kv.layout
     group = layout.heads // layout.kv_heads
     if layout.head_dim > MAX_HEAD_DIM or group > MAX_QUERIES:
         raise ValueError("the heads don't fit the attention kernel's scratch")
+    table = np.zeros((1, 0), np.float32) if biases is None else np.pad(biases, ((0, 0), (0, SPAN)))
     arithmetic, f32, i32 = integers if layout.is_integer else floats, np.float32, np.int32
     program.add(
         _attend,
         *(qkv.padded, qkv.stride, out.padded, out.stride, layout.kv_heads, group, layout.head_dim),
-        *(*kv.of_layer(layer), placement.visible, placement.tables, placement.pages, sliding_window or 2**31),
+        *(*kv.of_layer(layer), placement.positions, placement.visible, placement.tables, placement.pages),
+        *(_ANY_DISTANCE if reach is None else min(reach, _ANY_DISTANCE), table, table.shape[1]),
         address_of(arithmetic.prepare_query, f32, f32, int, int),
         address_of(arithmetic.gather, f32, layout.dtype, int, i32, *[int] * 4),
-        address_of(arithmetic.attend_to_span, *[f32] * 3, *[int] * 4, i32, *[int] * 3),
+        address_of(arithmetic.attend_to_span, *[f32] * 3, *[int] * 5, f32),
         pieces=layout.kv_heads,
     )
 
@@ -60,7 +82,8 @@ def _attend(
     part: int, parts: int, rows: int, scratch: Pointer,
     qkv: Pointer, qkv_stride: int, out: Pointer, out_stride: int, kv_heads: int, group: int, head_dim: int,
     memory: Pointer, page_stride: int, head_stride: int, padded_dim: int,
-    visible: Pointer, tables: Pointer, pages: Pointer, sliding_window: int,
+    positions: Pointer, visible: Pointer, tables: Pointer, pages: Pointer,
+    reach: int, biases: Pointer, bias_stride: int,
     prepare_query: int, gather: int, attend_to_span: int,
 ) -> None:  # fmt: skip
     width = -(-head_dim // NARROW) * NARROW
@@ -79,21 +102,25 @@ def _attend(
         head_memory = at(memory, kv_head * head_stride)
 
         for query in range(count * group):
-            source = at(
-                qkv, (first + query // group) * qkv_stride + (kv_head * group + query % group) * head_dim
-            )
+            row, head = first + query // group, kv_head * group + query % group
+            source, state = at(qkv, row * qkv_stride + head * head_dim), at(states, query * state_size)
             invoke(prepare_query, (at(queries, query * width), source, head_dim, width))
             for i in range(0, state_size, LANES):
-                store(states, query * state_size + i, splat(0.0, LANES))
-            states[query * state_size + PEAK] = -np.inf
+                store(state, i, splat(0.0, LANES))
+            state[PEAK], sight = -np.inf, view(state, np.int32)
+            sight[FIRST_KEY], sight[END_KEY] = _seen(row, reach, positions, visible)
+            sight[BIAS] = (
+                head * bias_stride + (bias_stride - SPAN) // 2 - positions[row] if bias_stride else -1
+            )
 
-        furthest = 0
+        nearest, furthest = _ANY_DISTANCE, 0
         for row in range(first, first + count):
-            furthest = max(furthest, visible[row])
-        for span in range(0, furthest, SPAN):
+            first_key, end_key = _seen(row, reach, positions, visible)
+            nearest, furthest = min(nearest, first_key), max(furthest, end_key)
+        for span in range(nearest - nearest % SPAN, furthest, SPAN):
             row = first
             while row < first + count:
-                run, keys = _run_of_rows(row, first + count, span, sliding_window, visible, tables, pages)
+                run, keys = _run_of_rows(row, first + count, span, reach, positions, visible, tables, pages)
                 if keys:
                     span_pages = at(pages, tables[row] + span // PAGE_TOKENS)
                     invoke(
@@ -103,7 +130,7 @@ def _attend(
                     query = (row - first) * group
                     invoke(attend_to_span, (
                         scratch, at(queries, query * width), at(states, query * state_size), run * group,
-                        keys, head_dim, width, at(visible, row), group, span, sliding_window,
+                        keys, head_dim, width, span, biases,
                     ))  # fmt: skip
                 row += run
 
@@ -112,16 +139,30 @@ def _attend(
             target = at(
                 out, (first + query // group) * out_stride + (kv_head * group + query % group) * head_dim
             )
-            inverse = np.float32(1) / total(load(state, WEIGHT, LANES))
+            inverse, sight = np.float32(1) / total(load(state, WEIGHT, LANES)), view(state, np.int32)
+            if (
+                sight[FIRST_KEY] >= sight[END_KEY]
+            ):  # a ColBERT query's expansion, out of the reach of its text
+                inverse = np.float32(0)
             for i in range(head_dim):
                 target[i] = state[OUTPUT + i] * inverse
 
 
+@inlined
+def _seen(row: int, reach: int, positions: Pointer, visible: Pointer) -> tuple[int, int]:
+    """The first key that a row sees, and the one after its last."""
+    return max(positions[row] - reach, 0), min(positions[row] + reach + 1, visible[row])
+
+
 @routine
 def _run_of_rows(
-    first: int, end: int, span: int, sliding_window: int, visible: Pointer, tables: Pointer, pages: Pointer
-) -> tuple[int, int]:
-    """How many rows from `first` on have the same pages in this span, and how many of its keys they need."""
+    first: int, end: int, span: int,
+    reach: int, positions: Pointer, visible: Pointer, tables: Pointer, pages: Pointer,
+) -> tuple[int, int]:  # fmt: skip
+    """How many rows from `first` on can take this span together, and how many of its keys they need.
+
+    They have the same pages in it, and either all of them see some of it or none does.
+    """
     keys = 0
     for row in range(first, end):
         if tables[row] != tables[first]:
@@ -130,6 +171,9 @@ def _run_of_rows(
             for page in range(span // PAGE_TOKENS, span // PAGE_TOKENS + _SPAN_PAGES):
                 if pages[tables[row] + page] != pages[tables[first] + page]:
                     return row - first, keys
-        if visible[row] - sliding_window < span + SPAN:
-            keys = max(keys, min(visible[row] - span, SPAN))
+        first_key, end_key = _seen(row, reach, positions, visible)
+        needed = min(end_key - span, SPAN) if first_key < span + SPAN and end_key > span else 0
+        if row > first and (needed > 0) != (keys > 0):
+            return row - first, keys
+        keys = max(keys, needed)
     return end - first, keys

@@ -4,6 +4,9 @@ import numpy as np
 
 from partywall.engine.kernels.activations import exp
 from partywall.engine.kernels.attention.scratch import (
+    BIAS,
+    END_KEY,
+    FIRST_KEY,
     KEYS,
     NARROW,
     OUTPUT,
@@ -55,7 +58,7 @@ def gather(
 
 def attend_to_span(
     scratch: Pointer, queries: Pointer, states: Pointer, count: int,
-    keys: int, head_dim: int, width: int, visible: Pointer, group: int, span: int, sliding_window: int,
+    keys: int, head_dim: int, width: int, span: int, biases: Pointer,
 ) -> None:  # fmt: skip
     """Fold the gathered span into the states of `count` queries."""
     state_size = OUTPUT + width
@@ -69,16 +72,12 @@ def attend_to_span(
             _product(end - first, (at(scores, key), SPAN, zeros, 0, a, width, b, PANEL, head_dim, b, 0))
 
     for query in range(count):
-        seen = visible[query // group] - span
-        scores = at(scratch, SCORES + query * SPAN)
-        _weigh(
-            scores,
-            keys,
-            min(max(seen - sliding_window, 0), keys),
-            max(seen, 0),
-            at(states, query * state_size),
-            width,
-        )
+        scores, state = at(scratch, SCORES + query * SPAN), at(states, query * state_size)
+        sight = view(state, np.int32)
+        if sight[BIAS] >= 0:
+            store(scores, 0, load(scores, 0, SPAN) + load(biases, sight[BIAS] + span, SPAN))
+        first, end = min(max(sight[FIRST_KEY] - span, 0), keys), max(sight[END_KEY] - span, 0)
+        _weigh(scores, keys, first, end, state, width)
 
     for tile in range(tiles):
         first, end = part_of(count, tile, tiles)

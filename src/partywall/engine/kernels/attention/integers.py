@@ -12,6 +12,9 @@ from numba import types
 
 from partywall.engine.kernels.activations import rough_exp2
 from partywall.engine.kernels.attention.scratch import (
+    BIAS,
+    END_KEY,
+    FIRST_KEY,
     KEYS,
     MAX_HEAD_DIM,
     NARROW,
@@ -43,6 +46,7 @@ from partywall.engine.kernels.vector import (
     total,
 )
 
+_LOG2_E = np.float32(np.log2(np.e))
 _TILE_ROWS = INT16_DOT.tile_rows
 _product = tile_product(PANEL, INT16_DOT)
 _narrow_product = tile_product(NARROW, INT16_DOT)
@@ -73,7 +77,7 @@ def prepare_query(out: Pointer, query: Pointer, head_dim: int, width: int) -> No
     inverse = np.float32(1) / scale
     for i in range(0, head_dim, LANES):
         store(view(out, np.int16), i, keep_first(load(query, i, LANES), head_dim - i, 0.0) * inverse)
-    out[width - 1] = scale * np.float32(np.log2(np.e)) / np.sqrt(np.float32(head_dim))
+    out[width - 1] = scale * _LOG2_E / np.sqrt(np.float32(head_dim))
 
 
 def gather(
@@ -107,7 +111,7 @@ def gather(
 
 def attend_to_span(
     scratch: Pointer, queries: Pointer, states: Pointer, count: int,
-    keys: int, head_dim: int, width: int, visible: Pointer, group: int, span: int, sliding_window: int,
+    keys: int, head_dim: int, width: int, span: int, biases: Pointer,
 ) -> None:  # fmt: skip
     """Fold the gathered span into the states of `count` queries."""
     words, state_size, depth = view(scratch, np.int32), OUTPUT + width, -(-head_dim // 2)
@@ -122,10 +126,9 @@ def attend_to_span(
 
         for i in range(height):
             query = first + i
-            seen = min(visible[query // group] - span, keys + sliding_window)
             scratch[_SHRINKS + i], scratch[_WEIGHT_SCALES + i] = _weigh(
                 scratch, at(scratch, SCORES + i * SPAN), queries[(query + 1) * width - 1],
-                seen - sliding_window, min(seen, keys), at(states, query * state_size),
+                span, biases, at(states, query * state_size),
             )  # fmt: skip
 
         for column in range(0, width, PANEL):
@@ -145,13 +148,17 @@ def attend_to_span(
 
 @inlined
 def _weigh(
-    scratch: Pointer, scores: Pointer, scale: float, first: int, end: int, state: Pointer
+    scratch: Pointer, scores: Pointer, scale: float, span: int, biases: Pointer, state: Pointer
 ) -> tuple[Any, Any]:
-    """Turn a query's scores into integer weights, 0 outside `first` to `end`.
+    """Turn a query's scores into integer weights, 0 for the keys that it doesn't see.
 
     Returns what its output so far must be multiplied by, and the weights' scale.
     """
     lanes = to_floats(load(view(scores, np.int32), 0, SPAN)) * load(scratch, _KEY_SCALES, SPAN) * scale
+    sight = view(state, np.int32)
+    first, end = sight[FIRST_KEY] - span, sight[END_KEY] - span
+    if sight[BIAS] >= 0:
+        lanes = fma(load(biases, sight[BIAS] + span, SPAN), _LOG2_E, lanes)
     if end < SPAN:
         lanes = keep_first(lanes, end, -np.inf)
     if first > 0:

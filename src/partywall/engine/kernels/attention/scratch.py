@@ -17,3 +17,5 @@ STATES = QUERIES + MAX_QUERIES * MAX_HEAD_DIM
 
 # A query's state is its running maximum, a vector of sums of weights, and its output.
 PEAK, WEIGHT, OUTPUT = 0, LANES, 2 * LANES
+# Three integers follow the maximum: the keys that the query sees, and where its bias for key 0 is, or -1.
+FIRST_KEY, END_KEY, BIAS = 1, 2, 3
