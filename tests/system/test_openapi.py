@@ -32,6 +32,7 @@ OPERATIONS = [(each.path.replace(":path", ""), each.method) for each in ENDPOINT
 CHAT = {"model": "chat", "messages": [{"role": "user", "content": "a"}]}
 COMPLETION = {"model": "chat", "prompt": "a"}
 PAIR = {"model": "rerank", "queries": "a", "documents": ["b", "c"]}
+BARE = {"model": "embed", "inputs": "a"}
 RANKING = {"model": "rerank", "query": "a", "documents": ["b", {"text": "c"}]}
 SIMPLEST = {
     "/v1/chat/completions": CHAT,
@@ -41,6 +42,7 @@ SIMPLEST = {
     "/v1/messages": CHAT | {"max_tokens": 3},
     "/v1/messages/count_tokens": CHAT,
     "/v1/embeddings": {"model": "embed", "input": "a"},
+    **dict.fromkeys(["/embed", "/models/{model}/embed"], BARE),
     "/pooling": {"model": "embed", "input": "a"},
     "/classify": {"model": "rerank", "input": "a"},
     **dict.fromkeys(["/score", "/v1/score"], PAIR),
@@ -105,6 +107,10 @@ def validate(document, value, schema):
     jsonschema.Draft202012Validator(schema | {"components": document["components"]}).validate(value)
 
 
+def post(api, path, body):
+    return api[path]["POST"].Case(body=body, path_parameters={"model": "embed"} if "{model}" in path else {})
+
+
 def call(server, case):
     case.headers.pop("x-partywall-tenant", None)  # or every answer would be a 403
     response = case.call(base_url=server.url, headers=server.auth())
@@ -123,7 +129,7 @@ def test_the_document_is_valid_and_says_which_routes_need_a_key(server, document
 def test_what_is_served_is_in_the_document(server, document, api, path, fields):
     body, operation = SIMPLEST[path] | fields, document["paths"][path]["post"]
     validate(document, body, operation["requestBody"]["content"]["application/json"]["schema"])
-    assert call(server, api[path]["POST"].Case(body=body)).status_code == 200
+    assert call(server, post(api, path, body)).status_code == 200
 
 
 @pytest.mark.parametrize(("path", "fields"), [(path, fields) for path, fields in RICH if "stream" in fields])
@@ -164,6 +170,6 @@ def test_generated_requests_get_documented_answers(server, api, path, method, mo
             # A random body seldom gets past the model's name, so each field also goes into one that does.
             for name, value in case.body.items():
                 if value is not None:
-                    call(server, api[path][method].Case(body=SIMPLEST[path] | {name: value}))
+                    call(server, post(api, path, SIMPLEST[path] | {name: value}))
 
     check()

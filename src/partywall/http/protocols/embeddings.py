@@ -1,14 +1,15 @@
-"""OpenAI's embeddings, and vLLM's /pooling and /classify."""
+"""OpenAI's embeddings, vLLM's /pooling and /classify, and text-embeddings-inference's /embed."""
 
 from base64 import b64encode
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, PositiveInt
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from partywall.core.admission import MAX_INPUTS
-from partywall.http.protocols.common.pooling import ListReply, PoolingRequest, envelope, named
+from partywall.http.protocols.common.pooling import ListReply, PoolingRequest, TruncatesAsTei, envelope, named
 from partywall.http.transport.endpoint import Endpoint
 from partywall.http.transport.json_response import JSONResponse
 from partywall.http.transport.wire import Ids
@@ -21,17 +22,21 @@ from partywall.text.pooling import Role
 _QUICK_NUMBERS = 2**14  # writing this many takes about as long as a hop to a thread
 
 
+def _within_the_limit(value: Any) -> Any:
+    if _is_list_of_inputs(value) and len(value) > MAX_INPUTS:
+        raise ValueError(f"a request may have at most {MAX_INPUTS} inputs, and this has {len(value)}")
+    return value
+
+
+Inputs = Annotated[
+    str | Ids | Annotated[list[str | Ids], Field(fail_fast=True)], BeforeValidator(_within_the_limit)
+]
+
+
 class InputRequest(PoolingRequest):
     inert = {"add_special_tokens": [True]}
 
-    input: str | Ids | Annotated[list[str | Ids], Field(fail_fast=True)]
-
-    @field_validator("input", mode="before")
-    @classmethod
-    def _is_within_the_limit(cls, value: Any) -> Any:
-        if _is_list_of_inputs(value) and len(value) > MAX_INPUTS:
-            raise ValueError(f"a request may have at most {MAX_INPUTS} inputs, and this has {len(value)}")
-        return value
+    input: Inputs
 
     @property
     def inputs(self) -> NamedInputs:
@@ -54,6 +59,14 @@ class ClassifyRequest(InputRequest):
     use_activation: bool = True
 
 
+class BareEmbeddingRequest(TruncatesAsTei):
+    inert = {"encoding_format": ["float"]}
+
+    inputs: Inputs
+    normalize: bool = True
+    dimensions: PositiveInt | None = None
+
+
 async def embed(serving: Serving, context: RequestContext, request: EmbeddingRequest) -> Response:
     """A vector for each input."""
     return await _vectors(serving, context, request, "embed", kind="embedding", member="embedding")
@@ -62,6 +75,15 @@ async def embed(serving: Serving, context: RequestContext, request: EmbeddingReq
 async def pool(serving: Serving, context: RequestContext, request: VectorsRequest) -> Response:
     """A vector for each input, or for each of its tokens."""
     return await _vectors(serving, context, request, request.task, kind="pooling", member="data")
+
+
+async def embed_bare(serving: Serving, context: RequestContext, request: BareEmbeddingRequest) -> Response:
+    """A list with a vector for each input, as text-embeddings-inference gives it."""
+    inputs = named("inputs", request.inputs, is_list=_is_list_of_inputs(request.inputs))
+    result = await serving.pooling.embed(
+        context, inputs, request.settings, dimensions=request.dimensions, normalize=request.normalize
+    )
+    return await context.offload(lambda: JSONResponse(list(result.value)), long=_are_many(result.value))
 
 
 async def classify(serving: Serving, context: RequestContext, request: ClassifyRequest) -> Response:
@@ -108,7 +130,11 @@ async def _vectors(
         ]
         return JSONResponse(envelope(context, result, "embd", object="list", data=data))
 
-    return await context.offload(write, long=sum(vectors.size for vectors in result.value) > _QUICK_NUMBERS)
+    return await context.offload(write, long=_are_many(result.value))
+
+
+def _are_many(results: Sequence[Floats]) -> bool:
+    return sum(vectors.size for vectors in results) > _QUICK_NUMBERS
 
 
 def _is_list_of_inputs(value: Any) -> bool:
@@ -150,6 +176,12 @@ class Classifications(ListReply):
 
 ENDPOINTS = [
     Endpoint("POST", "/v1/embeddings", embed, request=EmbeddingRequest, reply=Embeddings, tasks=["embed"]),
+    *(  # that API's clients can't name a model, but they can be given a base URL
+        Endpoint(
+            "POST", path, embed_bare, request=BareEmbeddingRequest, reply=list[list[float]], tasks=["embed"]
+        )
+        for path in ("/embed", "/models/{model:path}/embed")
+    ),
     Endpoint("POST", "/pooling", pool, request=VectorsRequest, reply=Poolings, tasks=EMBEDDERS),
     Endpoint(
         "POST", "/classify", classify, request=ClassifyRequest, reply=Classifications, tasks=CLASSIFIERS

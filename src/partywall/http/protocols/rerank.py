@@ -10,8 +10,14 @@ from typing_extensions import TypedDict
 
 from partywall.core.admission import MAX_INPUTS
 from partywall.core.errors import InvalidRequest
-from partywall.core.truncation import Truncation
-from partywall.http.protocols.common.pooling import ListReply, PoolingReply, PoolingRequest, envelope, named
+from partywall.http.protocols.common.pooling import (
+    ListReply,
+    PoolingReply,
+    PoolingRequest,
+    TruncatesAsTei,
+    envelope,
+    named,
+)
 from partywall.http.transport.endpoint import Endpoint
 from partywall.http.transport.json_response import JSONResponse
 from partywall.http.transport.wire import Wire
@@ -60,7 +66,7 @@ class Document(Wire):
     text: str
 
 
-class RerankRequest(ScoringRequest):
+class RerankRequest(ScoringRequest, TruncatesAsTei):
     inert = {"rank_fields": [["text"]]}
 
     query: str
@@ -72,8 +78,6 @@ class RerankRequest(ScoringRequest):
     texts: Texts | None = None
     raw_scores: bool = False
     return_text: bool = False
-    truncate: bool = False
-    truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
 
     @model_validator(mode="after")
     def _has_one_spelling(self) -> Self:
@@ -82,13 +86,6 @@ class RerankRequest(ScoringRequest):
         if self.texts is None and (self.raw_scores or self.return_text):
             raise ValueError("raw_scores and return_text go only with texts")
         return self
-
-    @property
-    def cutting(self) -> Truncation:
-        keep, side = self.truncate_prompt_tokens, self.truncation_side
-        if self.truncation_direction and not side:
-            side = "left" if self.truncation_direction.lower() == "left" else "right"
-        return Truncation(-1 if self.truncate and keep is None else keep, side)
 
 
 async def score(serving: Serving, context: RequestContext, request: ScoreRequest) -> Response:

@@ -23,7 +23,7 @@ class Endpoint:
     path: str
     handler: Handler
     _: KW_ONLY
-    # A POST's body; otherwise the query and the path's parameters. With none, the request is a dict of those.
+    # The path's parameters, with a POST's body or else the query. With none, the request is a dict of those.
     request: type[Wire] | None = None
     # The shapes of the reply and of a stream's events. Handlers write plain dicts, which tests hold to these.
     reply: Any

@@ -92,6 +92,10 @@ class Routes:
 
         def read() -> Wire:
             members = read_object(exchange.body)
+            for name, value in parameters.items():
+                if members.get(name) not in (None, value):
+                    raise InvalidRequest(f"The path and the body differ in their {name}.", param=name)
+                members[name] = value
             if model := self._model_of(context, endpoint, members.get("model")):
                 drop_fields(members, model.config.ignore_fields, context.fields)
                 context.fields.takes_images = isinstance(model, HostedChat)

@@ -5,7 +5,9 @@ from typing import Any, Literal
 from typing_extensions import TypedDict
 
 from partywall.core.errors import InvalidRequest
+from partywall.core.truncation import Truncation
 from partywall.http.protocols.common.request import ModelRequest
+from partywall.http.transport.wire import Label
 from partywall.serving.batch import BatchSettings
 from partywall.serving.context import RequestContext
 from partywall.serving.pooling import PoolingResult
@@ -13,6 +15,7 @@ from partywall.serving.pooling import PoolingResult
 
 class PoolingRequest(ModelRequest):
     padding: Literal["max_length", "do_not_pad"] = "do_not_pad"
+    prompt_name: Label | None = None
 
     @property
     def settings(self) -> BatchSettings:
@@ -21,7 +24,22 @@ class PoolingRequest(ModelRequest):
             narrowing=self.narrowing,
             truncation=self.cutting,
             pad=self.padding == "max_length",
+            prompt_name=self.prompt_name,
         )
+
+
+class TruncatesAsTei(PoolingRequest):
+    """With the two fields of text-embeddings-inference."""
+
+    truncate: bool = False
+    truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
+
+    @property
+    def cutting(self) -> Truncation:
+        keep, side = self.truncate_prompt_tokens, self.truncation_side
+        if self.truncation_direction and not side:
+            side = "left" if self.truncation_direction.lower() == "left" else "right"
+        return Truncation(-1 if self.truncate and keep is None else keep, side)
 
 
 class InputUsage(TypedDict):
