@@ -31,7 +31,7 @@ from benchmarks import (
     starving,
 )
 from benchmarks.client import CHAT_MODEL, EMBED_MODEL, RERANK_MODEL
-from benchmarks.targets import BenchmarkError, Target, first_error, parse_target
+from benchmarks.targets import MINILM, BenchmarkError, Target, first_error, parse_target
 from partywall.checkpoint.hub import Checkpoint
 from partywall.config.models import Quantization
 
@@ -42,6 +42,7 @@ Runs = Annotated[int, typer.Option(min=1, help="Runs to take the median of; repo
 Seed = Annotated[int | None, typer.Option(help="New each time by default, so that no cache has the prompts.")]
 Output = Annotated[Path | None, typer.Option("--json", help="Save the figures and the hardware here.")]
 Model = Annotated[str, typer.Option(help=f"A hub name, a folder, or {checkpoints.TINY} for random weights.")]
+Embedder = Annotated[str, typer.Option(help="The hub name of the model for `embed`.")]
 Count = Annotated[int, typer.Option(min=1)]
 Prompt = Annotated[int, typer.Option(min=32, help="Tokens in a prompt.")]
 
@@ -55,11 +56,12 @@ def compare_command(
     runs: Runs = 3,
     seed: Seed = None,
     label: Annotated[str, typer.Option(help="Shown beside each workload in a chart.")] = "",
+    embedder: Embedder = MINILM,
     output: Output = None,
 ) -> None:
     """Measure workloads on a subject and its peers, interleaved."""
     _check_names(workloads, list(compare.WORKLOADS))
-    targets = [parse_target(text) for text in target]
+    targets = [replace(parse_target(text), embedder=embedder) for text in target]
     if len({target.name for target in targets}) < len(targets):
         raise BenchmarkError("two targets have the same name")
     seed = secrets.randbits(32) if seed is None else seed
@@ -211,12 +213,13 @@ def config_command(
     source: Annotated[str, typer.Argument()] = checkpoints.DEFAULT,
     quantize: Quantization | None = None,
     pooling: Annotated[bool, typer.Option(help="Also serve the embedding and reranking models.")] = False,
+    embedder: Embedder = MINILM,
 ) -> None:
     """Print a partywall config file that declares the common prefix of `saas`."""
     chat = {"name": CHAT_MODEL, "source": source, "shared_prefixes": [{"tokens": generation.COMMON_PREFIX}]}
     models = [chat]
     if pooling:
-        models.append({"name": EMBED_MODEL, "source": libraries.EMBED_SOURCE})
+        models.append({"name": EMBED_MODEL, "source": embedder})
         models.append({"name": RERANK_MODEL, "source": libraries.RERANK_SOURCE})
     print(json.dumps({"models": [model | {"quantize": quantize} for model in models]}))  # JSON is YAML too
 

@@ -14,19 +14,20 @@ from functools import partial
 from random import Random
 from statistics import median
 
-from benchmarks import checkpoints, hardware, libraries
+from benchmarks import checkpoints, hardware
 from benchmarks.generation import random_tokens
 from benchmarks.results import markdown_table, significant
+from benchmarks.targets import MINILM
 from partywall.checkpoint.hub import find_checkpoint
 from partywall.engine.generation.backend import DEFAULT_BATCH_TOKENS as DECODER_ROWS
 from partywall.engine.kernels.dots import INT8_DOT, INT16_DOT
 from partywall.engine.kernels.formats import FORMATS
-from partywall.engine.kernels.paged import PAGE_TOKENS, KVLayout, KVPages
+from partywall.engine.kernels.paged import PAGE_TOKENS, KVPages
 from partywall.engine.kernels.program import Team
-from partywall.engine.models.decoder import Chunk, Decoder
-from partywall.engine.models.decoder_config import DecoderConfig
+from partywall.engine.models.decoder import build_decoder, kv_layout
 from partywall.engine.models.encoder import Encoder, Passage
-from partywall.engine.models.encoder_config import EncoderConfig
+from partywall.engine.models.families import read_family
+from partywall.engine.models.network import Chunk
 from partywall.engine.models.weights import Weights
 from partywall.engine.pooling.backend import DEFAULT_BATCH_TOKENS as ENCODER_ROWS
 from partywall.engine.resources import usable_cores
@@ -77,12 +78,13 @@ def _product_rates(quantize: str | None, rates: dict[str, float]) -> tuple[float
 
 def decoder_workloads(source: str, quantize: str | None, team: Team) -> Iterator[Workload]:
     checkpoint, weight_format = find_checkpoint(source), FORMATS[quantize]
-    shape, weights = DecoderConfig.read(checkpoint), Weights(checkpoint)
-    layers, queries = len(shape.sliding_windows), shape.heads * shape.head_dim
-    layout = KVLayout(layers, shape.heads, shape.kv_heads, shape.head_dim, "int16", quantize is not None)
+    family, weights = read_family(checkpoint, needs_logits=True), Weights(checkpoint)
+    shape = family.shape
+    layers, queries = shape.layers, shape.queries
+    layout = kv_layout(shape, "int16", is_quantized=quantize is not None)
     pages = range(2 * PROMPT // PAGE_TOKENS)
-    decoder = Decoder(
-        shape, weights, KVPages(layout, len(pages)), team,
+    decoder = build_decoder(
+        family, weights, KVPages(layout, len(pages)), team,
         max_rows=DECODER_ROWS, max_len=PROMPT, weight_format=weight_format,
     )  # fmt: skip
     tail = shape.hidden * (queries + 3 * shape.intermediate)  # what follows a layer's attention
@@ -93,10 +95,10 @@ def decoder_workloads(source: str, quantize: str | None, team: Team) -> Iterator
     ids = random_tokens(Random(0), PROMPT)
 
     def step(*chunks: Chunk) -> Step:
-        rows, logits = sum(len(chunk.ids) for chunk in chunks), sum(chunk.logits for chunk in chunks)
+        rows, logits = sum(len(chunk.ids) for chunk in chunks), sum(len(chunk.outputs) for chunk in chunks)
         seen = sum(chunk.start + row + 1 for chunk in chunks for row in range(len(chunk.ids)))
         kv_bytes = sum(chunk.start for chunk in chunks) * layout.token_bytes
-        seen_by_last = sum((chunk.start + len(chunk.ids)) * chunk.logits for chunk in chunks)
+        seen_by_last = sum((chunk.start + len(chunk.ids)) * len(chunk.outputs) for chunk in chunks)
         return Step(  # only the rows whose logits are wanted go through all of the last layer
             partial(decoder.forward, chunks),
             rows * (layers * layer - tail) + logits * (tail + head),
@@ -106,28 +108,38 @@ def decoder_workloads(source: str, quantize: str | None, team: Team) -> Iterator
 
     def streams(count: int, tokens: int) -> list[Step]:
         return [
-            step(*(Chunk([ids[position + i]], position, pages[i::count], 1) for i in range(count)))
+            step(*(Chunk([ids[position + i]], position, pages[i::count], range(1)) for i in range(count)))
             for position in range(16, 16 + tokens)
         ]
 
     yield Workload("decode", 128, streams(1, 128))
     yield Workload("batch", 16 * 64, streams(16, 64))
     starts = range(0, PROMPT, DECODER_ROWS)
-    prompt = [step(Chunk(ids[i : i + DECODER_ROWS], i, pages, int(i == starts[-1]))) for i in starts]
+    last = range(PROMPT - starts[-1])[-1:]
+    prompt = [
+        step(Chunk(ids[i : i + DECODER_ROWS], i, pages, last if i == starts[-1] else range(0)))
+        for i in starts
+    ]
     yield Workload("prefill", PROMPT, prompt)
 
 
 def encoder_workload(quantize: str | None, team: Team) -> Workload:
-    checkpoint = find_checkpoint(libraries.EMBED_SOURCE)
-    shape = EncoderConfig.read(checkpoint)
+    checkpoint = find_checkpoint(MINILM)
+    family = read_family(checkpoint)
+    shape = family.shape
     encoder = Encoder(
-        shape, Weights(checkpoint), team, max_rows=ENCODER_ROWS, weight_format=FORMATS[quantize]
+        family,
+        Weights(checkpoint),
+        team,
+        max_rows=ENCODER_ROWS,
+        max_len=ENCODER_ROWS,
+        weight_format=FORMATS[quantize],
     )
     random, batches = Random(0), [list[Passage]()]
     for length in random.sample(range(12, 160), 128):
         if sum(len(passage.ids) for passage in batches[-1]) + length > ENCODER_ROWS:
             batches.append([])
-        batches[-1].append(Passage(random_tokens(random, length), [0] * length, length, length))
+        batches[-1].append(Passage(random_tokens(random, length), [0] * length, length, range(length)))
 
     def step(batch: list[Passage]) -> Step:
         lengths, width = [len(passage.ids) for passage in batch], shape.layers * shape.hidden

@@ -9,8 +9,9 @@ import psutil
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-EMBED_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
-EMBED_ONNX_SOURCE = "Xenova/all-MiniLM-L6-v2"
+from benchmarks.targets import MINILM, BenchmarkError
+
+MINILM_AS_ONNX = "Xenova/all-MiniLM-L6-v2"
 RERANK_SOURCE = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 # Takes texts or pairs and a batch size, and gives one result for each.
@@ -25,28 +26,32 @@ def load_tokenizer(source: str) -> Tokenizer:
 
 
 @cache
-def onnx_embedder(file: str = "model.onnx") -> Model:
+def onnx_embedder(source: str, file: str = "model.onnx") -> Model:
     import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = psutil.cpu_count(logical=False)
-    session = onnxruntime.InferenceSession(
-        hf_hub_download(EMBED_ONNX_SOURCE, f"onnx/{file}"), options, providers=["CPUExecutionProvider"]
-    )
+    session = onnxruntime.InferenceSession(_onnx_file(source, file), options, ["CPUExecutionProvider"])
     return _embedder(lambda feed: session.run(None, feed)[0])
 
 
 @cache
-def openvino_embedder() -> Model:
+def openvino_embedder(source: str) -> Model:
     """At its defaults, which are bfloat16 where the processor has that."""
     import openvino
 
-    model = openvino.compile_model(hf_hub_download(EMBED_ONNX_SOURCE, "onnx/model.onnx"), "CPU")
+    model = openvino.compile_model(_onnx_file(source, "model.onnx"), "CPU")
     return _embedder(lambda feed: model(feed, share_outputs=True)[0])
 
 
+def _onnx_file(source: str, name: str) -> str:
+    if source != MINILM:
+        raise BenchmarkError(f"only {MINILM} runs from an ONNX file: compare with sentence-transformers")
+    return hf_hub_download(MINILM_AS_ONNX, f"onnx/{name}")
+
+
 def _embedder(last_states: Callable[[dict[str, Any]], Any]) -> Model:
-    tokenizer = load_tokenizer(EMBED_SOURCE)
+    tokenizer = load_tokenizer(MINILM)
 
     def embed(texts: list[str], batch_size: int) -> Any:
         rows = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
@@ -66,10 +71,10 @@ def _embedder(last_states: Callable[[dict[str, Any]], Any]) -> Model:
 
 
 @cache
-def torch_embedder() -> Model:
+def torch_embedder(source: str) -> Model:
     from sentence_transformers import SentenceTransformer
 
-    model = SentenceTransformer(EMBED_SOURCE, device="cpu")
+    model = SentenceTransformer(source, device="cpu").float()
     return lambda texts, batch_size: model.encode(texts, batch_size=batch_size)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from benchmarks import libraries
 from benchmarks.client import EMBED_MODEL, RERANK_MODEL, Client
 
-EMBEDDERS: dict[str, Callable[[], libraries.Model]] = {
+EMBEDDERS: dict[str, Callable[[str], libraries.Model]] = {
     "onnxruntime": libraries.onnx_embedder,
-    "onnxruntime-int8": partial(libraries.onnx_embedder, "model_quantized.onnx"),
+    "onnxruntime-int8": partial(libraries.onnx_embedder, file="model_quantized.onnx"),
     "openvino": libraries.openvino_embedder,
     "sentence-transformers": libraries.torch_embedder,
 }
@@ -38,15 +38,15 @@ def random_texts(random: Random, count: int) -> list[str]:
 
 
 async def embed(client: Client, random: Random) -> float:
-    texts = random_texts(random, 256)
+    texts, source = random_texts(random, 256), client.target.embedder
     if not client.target.url:
-        return _library_rate(client.target.name, EMBEDDERS[client.target.name], texts)
+        return _library_rate(client.target.name, partial(EMBEDDERS[client.target.name], source), texts)
     start = time.perf_counter()
     body = {"model": EMBED_MODEL, "input": texts, "encoding_format": "base64"}
     reply = await client.post("/v1/embeddings", body)
     seconds = time.perf_counter() - start
     client.expect("vectors", len(reply["data"]), len(texts))
-    _expect_tokens(client, reply, libraries.EMBED_SOURCE, texts)
+    _expect_tokens(client, reply, source, texts)
     return len(texts) / seconds
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 LIBRARIES = ("onnxruntime", "onnxruntime-int8", "openvino", "sentence-transformers")
 ISOLATIONS = ("keys", "salts", "shared")
 OPTIONS = ("keys", "isolation", "pid", "only")
@@ -29,6 +30,7 @@ class Target:
     isolation: str = "shared"
     pid: int | None = None
     only: tuple[str, ...] = ()
+    embedder: str = MINILM  # what a library loads, and what a server must have under the name `embed`
 
     def key(self, tenant: int) -> str | None:
         if self.isolation != "keys":

@@ -1,4 +1,4 @@
-"""Prints the error of MiniLM's vectors in each weight format, and of its peers', against float32.
+"""Prints the error of a model's vectors in each weight format, and of its peers', against float32.
 
 python -m benchmarks.vectors [PEER ...]
 
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from benchmarks import libraries
 from benchmarks.pooling import EMBEDDERS
 from benchmarks.results import markdown_table
+from benchmarks.targets import MINILM
 from partywall.config.models import ModelConfig, Quantization
 from partywall.core.admission import admit
 from partywall.core.jobs import Pooling
@@ -30,33 +31,39 @@ TEXTS = 256
 REFERENCE = "sentence-transformers"
 
 
-async def partywall_vectors(texts: list[str], quantize: Quantization | None) -> NDArray[Any]:
+async def partywall_vectors(texts: list[str], source: str, quantize: Quantization | None) -> NDArray[Any]:
     scope = derive_scope(TenantPolicy("reader"), bytes(32), epoch=0, model="", narrowing=Narrowing())
-    encodings = libraries.load_tokenizer(libraries.EMBED_SOURCE).encode_batch(texts)
+    encodings = libraries.load_tokenizer(source).encode_batch(texts)
     job = Pooling(scope, tuple(Tokens.from_ids(encoding.ids) for encoding in encodings), "embed")
     with closing(Backends(None, None, print)) as backends:
-        backend = load_model(ModelConfig(source=libraries.EMBED_SOURCE, quantize=quantize), backends).backend
+        backend = load_model(ModelConfig(source=source, quantize=quantize), backends).backend
         await backend.start()
-        return np.array(await backend.pool(admit(job, backend.capacity)))
+        return unit_length(await backend.pool(admit(job, backend.capacity)))
+
+
+def unit_length(vectors: Any) -> NDArray[Any]:
+    return np.array(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
 
 
 def main() -> None:
     peers = [name for name in EMBEDDERS if name != REFERENCE]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("peers", nargs="*", metavar="PEER", help=", ".join(peers))
+    parser.add_argument("--embedder", default=MINILM, help="the hub name of a model with no prompt")
     arguments = parser.parse_args()
+    source = arguments.embedder
     if unknown := set(arguments.peers) - set(peers):
         parser.error(f"{unknown.pop()} is not one of {', '.join(peers)}")
 
     paragraphs = {" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")}
     texts = Random(0).sample(sorted(text for text in paragraphs if 50 <= len(text) <= 500), TEXTS)
     found = {
-        name or "unquantised": asyncio.run(partywall_vectors(texts, name))
+        name or "unquantised": asyncio.run(partywall_vectors(texts, source, name))
         for name in (None, *get_args(Quantization))
     }
-    found |= {name: EMBEDDERS[name]()(texts, 1) for name in arguments.peers}
+    found |= {name: EMBEDDERS[name](source)(texts, 1) for name in arguments.peers}
 
-    exact = EMBEDDERS[REFERENCE]()(texts, 16)
+    exact = unit_length(EMBEDDERS[REFERENCE](source)(texts, 16))
     rows = [[f"{TEXTS} texts", "mean error of a value", "largest", "least cosine"]]
     for name, vectors in found.items():
         errors, cosines = np.abs(vectors - exact), (vectors * exact).sum(axis=1)
