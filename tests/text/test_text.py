@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import shutil
 from datetime import datetime
 
 import pytest
@@ -20,6 +21,7 @@ from partywall.text.tokenizer import Tokenizer
 from partywall.text.traced import own
 from tests.support.server import CHAT_MODEL
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 PIECES = [
     "<|im_end|>",
     "<|im_",
@@ -196,6 +198,31 @@ def test_a_tokenizer_of_llama_2s_time_matches_transformers(tmp_path, settings):
     for text in ("<s>[h", "<s> [h</s>h", " h", "h h"):
         expected = tuple(reference.encode(text, add_special_tokens=False))
         assert ours.encode_raw(text, frame=False).ids == ours.encode_rendered(own(text)).ids == expected
+
+
+def with_added_tokens(folder, spellings):
+    parsing = tokenizers.Tokenizer.from_file(str(find_checkpoint(CHAT_MODEL).folder / "tokenizer.json"))
+    parsing.add_tokens(spellings)
+    parsing.save(str(folder / "tokenizer.json"))
+    return Tokenizer(find_checkpoint(str(folder)))
+
+
+def test_gemmas_html_tokens_are_text_and_its_other_markup_is_not(tmp_path):
+    tokenizer = with_added_tokens(tmp_path, ["<blockquote>", "<td>", "</td>", "</s>", "<unused0>"])
+    html = "<td>1</td></s>"
+    assert tokenizer.encode(html).ids == tokenizer.encode_raw(html).ids
+    assert tokenizer.token_id("<unused0>") not in tokenizer.encode("<unused0>").ids
+
+
+def test_an_end_token_that_is_not_flagged_is_not_taken_for_html(tmp_path):
+    tokenizer = with_added_tokens(tmp_path, ["</s>"])  # as in Phi-3
+    assert tokenizer.token_id("</s>") not in tokenizer.encode("</s>").ids
+
+
+def test_the_unknown_token_and_the_pad_need_not_be_named(tmp_path):
+    shutil.copy(find_checkpoint(EMBEDDER).folder / "tokenizer.json", tmp_path)
+    tokenizer = Tokenizer(find_checkpoint(str(tmp_path)))
+    assert (tokenizer.encode("🥱").ids, tokenizer.pad_id) == ((101, 100, 102), 0)
 
 
 def test_the_cache_of_split_words_is_off(monkeypatch):

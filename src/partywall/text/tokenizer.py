@@ -16,6 +16,8 @@ from partywall.text.vocabulary import Vocabulary
 from partywall.text.wordpiece_file import SPECIAL_TOKENS, is_wordpiece, read_wordpiece
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# Older checkpoints leave these to the defaults of their tokenizer's class.
+_USUAL_SPELLINGS = {"unk_token": ("<unk>", "[UNK]"), "pad_token": ("<pad>", "[PAD]")}
 
 # Tokenizing takes up to 700 bytes of memory for each token, so a text is limited even if it is to be cut.
 MAX_TEXT_TOKENS = 2**19  # or twice the window, if that is more
@@ -70,7 +72,10 @@ class Tokenizer:
 
     def named_id(self, name: str) -> int | None:
         """The id of one of NAMED_TOKENS."""
-        return self.token_id(self.named_tokens[name]) if name in self.named_tokens else None
+        if name in self.named_tokens:
+            return self.token_id(self.named_tokens[name])
+        usual = _USUAL_SPELLINGS.get(name, ())
+        return next((n for n, spelling in self.vocabulary.controls.items() if spelling in usual), None)
 
     def encode(
         self, text: str, pair: str | None = None, *, frame: bool = True, offsets: bool = True

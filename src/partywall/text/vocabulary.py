@@ -10,6 +10,12 @@ MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>", "<|py
 # Some checkpoints don't flag markup such as <tool_response> as special, though it frames a turn.
 _MARKUP = re.compile(r"<\S+>|\[\S+\]|\uff5c\S+\uff5c")
 
+# Gemma has a token for each of these tags, which are ordinary text to it.
+_HTML = re.compile(
+    "</?(table|caption|t(head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[abisu]|su[bp]|code"
+    "|html|body|img|span|bbox|ul|li|div|iframe|footer)>"
+)
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -30,10 +36,13 @@ class Vocabulary:
         self._hidden = {
             n for n, token in self._added.items() if token.special and token.content not in MARKERS
         }
+        # In any other vocabulary, <s> and </s> frame a text.
+        has_html = any(token.content == "<blockquote>" for token in self._added.values())
         self.controls: dict[int, str] = {
             n: token.content
             for n, token in self._added.items()
-            if token.special or _MARKUP.fullmatch(token.content)
+            if token.special
+            or (_MARKUP.fullmatch(token.content) and not (has_html and _HTML.fullmatch(token.content)))
         }
         decoder = tokenizer.decoder
         self._byte_level = decoder is not None and decoder.decode(["a", "\u0120b"]) == "a b"

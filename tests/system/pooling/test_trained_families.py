@@ -8,7 +8,7 @@ from tests.support.server import Server
 from tests.support.texts import DOCUMENTS, words
 from tests.system.pooling.calls import embed, ok
 
-TEXTS = [*DOCUMENTS, "Ärger im Café, 猫 🙂", words(250)]
+TEXTS = [*DOCUMENTS, "Ärger im Café, 猫 🙂 🥱", words(250)]
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"  # it has only a vocab.txt
 SMALL_MODERNBERT = "ibm-granite/granite-embedding-small-english-r2"
 LARGER = [
