@@ -66,12 +66,12 @@ class Backends:
         self._alert = alert
 
     @staticmethod
-    def check_embedded(checkpoint: Checkpoint, pooling: PoolingSettings | None) -> None:
+    def check_embedded(config: ModelConfig, checkpoint: Checkpoint, pooling: PoolingSettings | None) -> None:
         from partywall.engine.models.families import read_family
         from partywall.engine.pooling.modules import read_pooling_family
 
         if pooling:
-            read_pooling_family(checkpoint, pooling)
+            read_pooling_family(checkpoint, pooling, config.max_model_len)
         else:
             read_family(checkpoint, needs_logits=True)
 

@@ -91,6 +91,13 @@ def test_config_check_reads_the_prefix_files(file):
     assert "whether m can run was not checked" in done.stderr
 
 
+def test_config_check_refuses_what_start_up_would(file, tiny_checkpoint):
+    file.write_text(json.dumps({"models": [{"source": str(tiny_checkpoint), "max_model_len": 99999}]}))
+    done = partywall("config", "check", file, check=False)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "beyond the model's own window" in done.stderr
+
+
 def test_a_name_that_the_terminal_cannot_show_is_escaped(file):
     file.write_text("models: [{name: Zo\xeb, source: m}]", encoding="utf-8")
     assert "Zo\\xeb: m" in partywall("config", "check", file, env={"PYTHONIOENCODING": "ascii"}).stdout

@@ -50,12 +50,12 @@ def _check_checkpoint(model: "ModelConfig") -> None:
     from partywall.checkpoint.hub import find_checkpoint
     from partywall.core.errors import SetupError
     from partywall.server import Backends
-    from partywall.serving.loading import read_task
+    from partywall.serving.loading import load_model
+    from partywall.serving.unopened import Unopened
 
     try:
-        checkpoint = find_checkpoint(model.source, model.revision, weights=False)
-        _ = checkpoint.config
+        _ = find_checkpoint(model.source, model.revision, weights=False).config
     except SetupError as error:  # the file may be meant for another machine
         print(f"warning: whether {model.name} can run was not checked: {error}", file=sys.stderr)
         return
-    Backends.check_embedded(checkpoint, read_task(model, checkpoint))
+    load_model(model, Unopened(check_embedded=Backends.check_embedded), weights=False)

@@ -45,7 +45,9 @@ class ModelFiles:
 class BackendOpener(Protocol):
     """Serving knows backends only by their contracts. The server says which ones there are."""
 
-    def check_embedded(self, checkpoint: Checkpoint, pooling: PoolingSettings | None) -> None:
+    def check_embedded(
+        self, config: ModelConfig, checkpoint: Checkpoint, pooling: PoolingSettings | None
+    ) -> None:
         """Refuse what the embedded engine can't run, from the checkpoint's small files alone."""
 
     def generator(
@@ -61,16 +63,16 @@ def load_model(config: ModelConfig, backends: BackendOpener, *, weights: bool = 
     if config.provider:
         return _load_hosted(config, config.provider, backends)
     checkpoint = find_checkpoint(config.source, config.revision, weights=False)
-    settings = read_task(config, checkpoint)
+    settings = _read_task(config, checkpoint)
     if not config.upstream:
-        backends.check_embedded(checkpoint, settings)
+        backends.check_embedded(config, checkpoint, settings)
     fetch = weights and not config.upstream
     if settings:
         return _load_pooler(config, checkpoint, settings, backends, fetch=fetch)
     return _load_generator(config, checkpoint, backends, fetch=fetch)
 
 
-def read_task(config: ModelConfig, checkpoint: Checkpoint) -> PoolingSettings | None:
+def _read_task(config: ModelConfig, checkpoint: Checkpoint) -> PoolingSettings | None:
     """None for a model that generates. Refuses a setting that is for other tasks."""
     settings = read_pooling(checkpoint, config)
     task = settings.task if settings else "generate"

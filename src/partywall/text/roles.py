@@ -53,7 +53,8 @@ class RoleTokenizer:
 
     def from_ids(self, ids: Sequence[int], role: Role | None, prompt_name: str | None = None) -> Tokens:
         """Ids as /tokenize gives them. They come without its mask and segment ids, so restore those."""
-        if self._prompt(role, prompt_name) != self.settings.prompts[None]:
+        prompt = self._prompt(role, prompt_name)
+        if prompt != self.settings.prompts[None] or (prompt and prompt_name):
             what, field = (
                 ("A named prompt", "prompt_name")
                 if prompt_name

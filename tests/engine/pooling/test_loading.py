@@ -45,7 +45,7 @@ def copy(tiny, families, tmp_path):
         ("modernbert", "config.json", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ("modernbert-cross", "config.json", {"classifier_pooling": "max"}, "classifier_pooling"),
         ("nomic", "config.json", {"moe_every_n_layers": 2}, "moe_every_n_layers"),
-        ("nomic", "config.json", {"max_trained_positions": 64, "rotary_scaling_factor": 2}, "rotary_scaling"),
+        ("nomic", "config.json", {"max_trained_positions": 64, "rotary_scaling_factor": 2}, "at most 64"),
         ("gemma-embed", "config.json", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ("qwen3-embed", "config.json", {"architectures": ["Qwen3ForSequenceClassification"]}, "Pooling"),
         ("qwen3-cross", "1_LogitScore/config.json", {"true_token_id": 280}, "not in its vocabulary"),
@@ -103,6 +103,12 @@ def test_the_limit_can_be_raised_as_far_as_the_positions_go(load, tiny):
     assert load(tiny["colbert-stanford"], max_model_len=130).limit == 130
     with pytest.raises(SetupError, match="window of 128 tokens"):  # two of RoBERTa's 130 are reserved
         load(tiny["xlmr-bare"], max_model_len=129)
+
+
+def test_a_rope_that_changes_with_the_length_is_served_below_that(load, copy):
+    folder = copy("nomic")
+    edit_json(folder / "config.json", max_trained_positions=64, rotary_scaling_factor=2)
+    assert load(folder, max_model_len=64).limit == 64
 
 
 def test_do_lower_case_is_honoured(load, copy):

@@ -31,6 +31,7 @@ def test_a_named_prompt_survives_a_cut_from_the_left(server):
         ({"prompt_name": "query", "model": "minilm"}, "no named prompts"),
         ({"prompt_name": "query", "input_type": "query"}, "either input_type or prompt_name"),
         ({"prompt_name": "query", "input": [101, 102]}, "can't be added to ids"),
+        ({"prompt_name": "document", "input": [101, 102]}, "can't be added to ids"),
     ],
 )
 def test_a_prompt_that_cannot_be_applied_is_refused(server, fields, cause):

@@ -36,8 +36,8 @@ class EmbeddedPooler:
         self._engine = engine
         self._backlog = Backlog(config.max_queue or DEFAULT_QUEUE)
 
-        family, weights = read_pooling_family(checkpoint, settings), Weights(checkpoint)
-        weight_format = FORMATS[config.quantize]
+        family = read_pooling_family(checkpoint, settings, capacity.max_model_len)
+        weights, weight_format = Weights(checkpoint), FORMATS[config.quantize]
         engine.memory.claim(
             family.size(weights, weight_format), checkpoint.source, "free some, or choose a smaller model"
         )

@@ -3,6 +3,7 @@
 import numpy as np
 
 from partywall.checkpoint.hub import Checkpoint
+from partywall.core.errors import SetupError
 from partywall.engine.models.families import read_family
 from partywall.engine.models.family import Family
 from partywall.engine.models.head import POOLING_MODES, Head
@@ -12,14 +13,19 @@ from partywall.text.pooling import Module, PoolingSettings
 _DENSE_ACTIVATIONS = ("Tanh", "Identity")
 
 
-def read_pooling_family(checkpoint: Checkpoint, settings: PoolingSettings) -> Family:
+def read_pooling_family(
+    checkpoint: Checkpoint, settings: PoolingSettings, max_model_len: int | None
+) -> Family:
     """Refuses a network or a head that can't be run. Needs only the checkpoint's small files."""
     family = read_family(checkpoint, needs_logits=settings.scores_by_logits)
     is_classifier = settings.labels and not settings.scores_by_logits
     if is_classifier and type(family).add_classifier is Family.add_classifier:
         raise unsupported(checkpoint, f"its architecture is {checkpoint.architecture}")
-    if family.default_window:  # whose frequencies would follow the window, and not each input's length
-        raise unsupported(checkpoint, "its rope_type is longrope, which runs only in models that generate")
+    if (most := family.default_window) and (max_model_len or settings.limit or 0) > most:
+        raise SetupError(
+            f"past {most} tokens, the RoPE of {checkpoint.source} changes with each input's length, which "
+            f"the embedded engine doesn't do: set max_model_len to at most {most}"
+        )
     if settings.late.query_length and family.is_causal and not settings.late.attend_to_expansion:
         raise unsupported(checkpoint, "it is causal, and doesn't attend to its query expansion")
     for module in settings.modules:

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pydantic import ValidationError
 
 from partywall.config.loading import load_config
 from partywall.config.models import ModelConfig, PrefixConfig
-from partywall.core.admission import Capacity
 from partywall.core.errors import InvalidRequest, NotFound, SetupError
 from partywall.serving.catalog import HostedChat, ServedGenerator, ServedModel
-from partywall.serving.loading import ModelFiles, load_model
+from partywall.serving.loading import load_model
 from partywall.serving.prefixes.room import Footprint, Room, Ruler, room_size, together
+from partywall.serving.unopened import Unopened
 from partywall.tenancy.reports import ModelReport, Reports
 
 _RENDERING = {
@@ -81,7 +81,7 @@ class ModelFinder:
             if report is None:
                 raise NotFound(self._unknown(), param="model", code="model_not_found")
             config = _reported_config(report, _file_prefixes(name, report) if with_file else [])
-        model = load_model(config, _Unopened(report.window if report else None), weights=False)
+        model = load_model(config, Unopened(report.window if report else None), weights=False)
         if not isinstance(model, ServedGenerator | HostedChat):
             raise _no_prefixes(name, model.task)
         return KnownModel(Ruler(model), report)
@@ -124,26 +124,3 @@ def _file_prefixes(name: str, report: ModelReport) -> Sequence[PrefixConfig]:
     except SetupError as error:
         raise SetupError(f"the server's config file declares prefixes, so give --config: {error}") from None
     return [prefix for model in models if model.name == name for prefix in model.shared_prefixes]
-
-
-@dataclass(frozen=True, slots=True)
-class _NoBackend:
-    capacity: Capacity
-
-
-@dataclass(frozen=True, slots=True)
-class _Unopened:
-    """Opens nothing. Rendering and measuring ask a backend only for its capacity."""
-
-    window: int | None  # a server may have shortened the checkpoint's
-
-    def check_embedded(self, *_: object) -> None:
-        pass
-
-    def generator(self, files: ModelFiles, *_: object) -> Any:
-        return _NoBackend(Capacity(self.window or files.capacity.max_model_len, files.capacity.vocab_size))
-
-    pooler = generator
-
-    def provider(self, config: ModelConfig) -> Any:
-        return _NoBackend(Capacity(self.window or cast(int, config.max_model_len)))

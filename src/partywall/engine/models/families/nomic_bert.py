@@ -1,7 +1,5 @@
 """NomicBERT: BERT with rotary positions, a gated MLP and no biases."""
 
-import math
-
 from partywall.checkpoint.hub import Checkpoint
 from partywall.engine.kernels.linear import Then
 from partywall.engine.models.families.bert import Bert
@@ -41,10 +39,8 @@ class NomicBert(Bert):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         settings = self.settings
-        if checkpoint.config.get("max_position_embeddings", math.inf) > settings.size(
-            "max_trained_positions"
-        ):
-            settings.one_of("rotary_scaling_factor", [None])  # which applies only past the trained positions
+        if settings.get("rotary_scaling_factor"):
+            self.default_window = settings.size("max_trained_positions")
         self.positions = None
         self._rope = Rope(settings, stated_rope(settings), dims=self.shape.head_dim, theta_key="rope_theta")
 
