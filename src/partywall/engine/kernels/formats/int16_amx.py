@@ -20,6 +20,7 @@ from partywall.engine.kernels.tile import fetch
 from partywall.engine.kernels.vector import Vector, emit_as_integers, emit_shuffle, lanewise, load, store
 
 _BLOCK = 2 * SIDE  # in words: a register's row of low bytes, then one of high bytes
+_RUN = 8  # words that a lone row takes between two fetches
 _EVEN = 0x00FF00FF  # of a word's bytes
 
 
@@ -99,12 +100,13 @@ def _multiply_row(
         weights = at(panel, WEIGHTS + strip * depth * SIDE)
         evens = odds = load(panel, STARTS, SIDE)  # zeros
         for block in range(0, depth, _BLOCK):
-            for i in range(SIDE):
-                k = block + i
-                if i % 2 == 0:
-                    fetch(ahead, pace, depth, (strip * depth + block + 2 * i) // strips, 1)
-                even, odd = _join_bytes(load(weights, k * SIDE, SIDE), load(weights, (k + SIDE) * SIDE, SIDE))
-                evens, odds = _dot(pairs[k], even, evens), _dot(pairs[k + SIDE], odd, odds)
+            for run in range(0, SIDE, _RUN):
+                fetch(ahead, pace, depth, (strip * depth + block + 2 * run) // strips, 2 * _RUN // strips)
+                for i in range(_RUN):
+                    k = block + run + i
+                    lows, highs = load(weights, k * SIDE, SIDE), load(weights, (k + SIDE) * SIDE, SIDE)
+                    even, odd = _join_bytes(lows, highs)
+                    evens, odds = _dot(pairs[k], even, evens), _dot(pairs[k + SIDE], odd, odds)
         store(totals, strip * SIDE, evens + odds)
     rescale_tile(sums, 1, x, 0, panel, depth)
 
