@@ -74,7 +74,7 @@ class Tokenizer:
         """The id of one of NAMED_TOKENS."""
         if name in self.named_tokens:
             return self.token_id(self.named_tokens[name])
-        usual = _USUAL_SPELLINGS.get(name, ())
+        usual = () if name in self.settings else _USUAL_SPELLINGS.get(name, ())  # null says there is none
         return next((n for n, spelling in self.vocabulary.controls.items() if spelling in usual), None)
 
     def encode(
