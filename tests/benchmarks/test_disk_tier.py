@@ -52,6 +52,7 @@ def test_a_restore_that_is_partial_wrong_or_from_memory_gives_no_figure(again, r
         )
 
 
+@pytest.mark.soak
 def test_disk_scaling_restarts_on_ten_times_the_tenants(tmp_path):
     done, report = benchmark("disk-scaling --tenants=2 --tokens=64", tmp_path)
     assert done.returncode == 0, done.stderr

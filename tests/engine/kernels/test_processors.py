@@ -19,13 +19,13 @@ PROCESSORS = {
     "AVX-512": ("skylake-avx512", AVX512),
     "AVX-512 with VNNI": ("cascadelake", f"{AVX512},+avx512vnni"),
 }
-EVERY_TIME = ("portable", "AVX2")  # each takes most of a minute to compile
+EVERY_TIME = "AVX2"  # each takes a minute to compile
 
 
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ or not host.IS_X86, reason="names x86 targets")
 @pytest.mark.parametrize(
     "path",
-    [name if name in EVERY_TIME else pytest.param(name, marks=pytest.mark.soak) for name in PROCESSORS],
+    [name if name == EVERY_TIME else pytest.param(name, marks=pytest.mark.soak) for name in PROCESSORS],
 )
 def test_other_processors(path):
     name, features = PROCESSORS[path]

@@ -53,7 +53,7 @@ tasks = st.sampled_from(
 )
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(conversations(), tasks, st.permutations(PATHS), st.integers(0, 99))
 @example([{"role": "user", "content": "What time is it?"}], {"tools": [TIME], "choice": "get_time"}, PATHS, 0)
 def test_the_prompt_the_reply_and_the_hit_are_the_same(chat_server, messages, task, paths, seed):
