@@ -24,6 +24,7 @@ from partywall.core.admission import admit
 from partywall.core.jobs import Pooling
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
+from partywall.core.vectors import unit_length
 from partywall.server import Backends
 from partywall.serving.loading import load_model
 
@@ -38,11 +39,7 @@ async def partywall_vectors(texts: list[str], source: str, quantize: Quantizatio
     with closing(Backends(None, None, print)) as backends:
         backend = load_model(ModelConfig(source=source, quantize=quantize), backends).backend
         await backend.start()
-        return unit_length(await backend.pool(admit(job, backend.capacity)))
-
-
-def unit_length(vectors: Any) -> NDArray[Any]:
-    return np.array(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+        return unit_length(np.array(await backend.pool(admit(job, backend.capacity))))
 
 
 def main() -> None:

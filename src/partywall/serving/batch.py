@@ -3,22 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-from numpy.typing import NDArray
-
 from partywall.core.admission import MAX_TOKEN_VECTORS
 from partywall.core.errors import ContextLengthExceeded, InvalidRequest, UpstreamFault
 from partywall.core.jobs import Pooling, PoolingOutput
 from partywall.core.scope import Narrowing
 from partywall.core.tokens import Tokens
 from partywall.core.truncation import Truncation, fit
+from partywall.core.vectors import Floats
 from partywall.serving.catalog import ServedPooler
 from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
 from partywall.serving.quota import NUMBER_BYTES, TOKEN_BYTES
 from partywall.text.pooling import Role
-
-Floats = NDArray[np.float32]
 
 _COLBERT_WIDTH = 128
 

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.core.errors import InvalidRequest
-from partywall.serving.batch import Batch, BatchSettings, Floats
+from partywall.core.vectors import Floats, unit_length
+from partywall.serving.batch import Batch, BatchSettings
 from partywall.serving.catalog import Catalog, HostedEmbedder
 from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate
@@ -71,7 +72,7 @@ class PoolingService:
                 context.fields.refuse("prompt_name", "prompt_name is not supported on a provider's model.")
             relayed, usage = await relay_embedding(self._gate, context, found, inputs, settings, dimensions)
             if normalize:
-                relayed = await context.offload(lambda: [_unit_length(each) for each in relayed])
+                relayed = await context.offload(lambda: [unit_length(each) for each in relayed])
             return PoolingResult(found.name, usage.prompt_tokens, relayed)
         batch = self._batch(context, settings, tasks)
         model = batch.model
@@ -87,7 +88,7 @@ class PoolingService:
         if width:
             vectors = [each[:width] for each in vectors]
         if (is_unit and width) or (normalize and not is_unit):
-            vectors = await context.offload(lambda: [_unit_length(each) for each in vectors])
+            vectors = await context.offload(lambda: [unit_length(each) for each in vectors])
         return PoolingResult(model.name, batch.billed, vectors)
 
     async def classify(
@@ -144,10 +145,6 @@ def _shorter_width(dimensions: int | None, settings: PoolingSettings, task: str)
         allowed = f"one of {sorted(widths)}" if len(widths) < max(widths) else f"at most {settings.width}"
         raise InvalidRequest(f"dimensions must be {allowed}.", param="dimensions")
     return dimensions
-
-
-def _unit_length(vector: Floats) -> Floats:
-    return vector / max(float(np.sqrt(np.square(vector).sum())), 1e-12)
 
 
 def _probabilities(logits: Floats, settings: PoolingSettings) -> NDArray[Any]:

@@ -8,7 +8,8 @@ from partywall.core.fields import FieldReport
 from partywall.core.jobs import Usage
 from partywall.core.relay import Estimate, RelayedChat, RelayedEmbedding, estimate, estimate_texts
 from partywall.core.truncation import Truncation
-from partywall.serving.batch import BatchSettings, Floats
+from partywall.core.vectors import Floats
+from partywall.serving.batch import BatchSettings
 from partywall.serving.catalog import HostedChat, HostedEmbedder
 from partywall.serving.context import RequestContext
 from partywall.serving.gate import Gate

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.core.errors import InvalidRequest
-from partywall.serving.batch import Batch, Floats
+from partywall.core.vectors import Floats
+from partywall.serving.batch import Batch
 
 MAX_REPEATED_CHARACTERS = 2**22
 """A cross-encoder reads its query again with each document, so a small request could be much work."""

@@ -11,11 +11,8 @@ from tests.support.texts import DOCUMENTS, QUERY, words
 from tests.system.pooling.calls import embed, ok, refused, score
 
 NETWORKS = ["mpnet", "distilbert", "modernbert", "nomic", "qwen3-embed", "gemma-embed"]
-FORMATS = {
-    "int16": 2e-3,
-    "int8": 0.2,
-    "int4": 1.5,
-}  # errors, over the vector's length: random weights round badly
+# Errors, over the vector's length. Random weights round badly.
+FORMATS = {"int16": 2e-3, "int8": 0.2, "int4": 1.5}
 TEXTS = [*DOCUMENTS, "é", words(60)]  # the last is over 300 tokens: past every local window and bucket
 
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from partywall.core.partition import pages_for
+from partywall.core.vectors import Floats
 from partywall.engine.kernels.matrix import Matrix
 from partywall.engine.kernels.paged import PAGE_TOKENS, KVLayout, KVPages, RowLayout
 from partywall.engine.kernels.program import Team
 from partywall.engine.models.family import Family
-from partywall.engine.models.head import Floats
 from partywall.engine.models.layers import Layers
 from partywall.engine.models.network import Chunk, Network
 from partywall.engine.models.settings import Shape

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.checkpoint.hub import Checkpoint
+from partywall.core.vectors import Floats
 from partywall.engine.kernels.matrix import Matrix
 from partywall.engine.kernels.memory import Rows
-from partywall.engine.models.head import Floats, Head
+from partywall.engine.models.head import Head
 from partywall.engine.models.layers import Layers
 from partywall.engine.models.settings import Settings, Shape
 from partywall.engine.models.weights import Tensors, Weights

@@ -8,15 +8,13 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from partywall.core.vectors import Floats, unit_length
 from partywall.engine.kernels.formats.stored import StoredMatrix
 from partywall.engine.kernels.linear import linear
 from partywall.engine.kernels.memory import Arena, Rows
 from partywall.engine.kernels.program import Program, Team
 from partywall.engine.models.weights import Dense
-
-Floats = NDArray[np.float32]
 
 Step = Callable[[Floats], Floats]
 """From [row, width] to the same, though either size may change."""
@@ -93,13 +91,8 @@ class Head:
         self._steps.append(standardize)
 
     def normalize(self) -> None:
-        self._steps.append(_unit_length)
+        self._steps.append(unit_length)
 
 
 def _side_by_side(vectors: Sequence[Floats]) -> Floats:
     return np.concatenate(vectors).reshape(1, -1)
-
-
-def _unit_length(rows: Floats) -> Floats:
-    unit: Floats = rows / np.maximum(np.sqrt(np.square(rows).sum(axis=1, keepdims=True)), 1e-12)
-    return unit

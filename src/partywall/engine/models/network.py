@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from partywall.core.vectors import Floats
 from partywall.engine.kernels.matrix import Matrix
 from partywall.engine.kernels.paged import KVPages, RowLayout
 from partywall.engine.kernels.program import Program, Team
 from partywall.engine.models.family import Family, TokenRows
-from partywall.engine.models.head import Floats
 from partywall.engine.models.layers import Layers
 from partywall.engine.models.weights import Weights
 

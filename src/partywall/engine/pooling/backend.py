@@ -10,10 +10,10 @@ from partywall.core.admission import Admitted, Backlog, Capacity
 from partywall.core.backend import PROMISES, Load
 from partywall.core.errors import Forbidden, PartywallError
 from partywall.core.jobs import Pooling
+from partywall.core.vectors import Floats
 from partywall.engine.kernels.formats import FORMATS
 from partywall.engine.loop import Engine
 from partywall.engine.models.encoder import Encoder
-from partywall.engine.models.head import Floats
 from partywall.engine.models.weights import Weights
 from partywall.engine.pooling.lane import PoolingLane, Request
 from partywall.engine.pooling.model import PoolingModel

@@ -10,8 +10,8 @@ import numpy as np
 from partywall.core.errors import Fault, PartywallError
 from partywall.core.fairness import FairShare
 from partywall.core.jobs import Pooling
+from partywall.core.vectors import Floats
 from partywall.engine.models.encoder import Passage
-from partywall.engine.models.head import Floats
 from partywall.engine.pooling.model import PoolingModel, maxsim
 
 log = logging.getLogger(__name__)

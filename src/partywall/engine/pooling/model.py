@@ -5,11 +5,12 @@ import numpy as np
 from partywall.checkpoint.hub import Checkpoint
 from partywall.core.errors import SetupError
 from partywall.core.jobs import Pooling
+from partywall.core.vectors import Floats
 from partywall.engine.kernels.matrix import Matrix
 from partywall.engine.kernels.program import Team
 from partywall.engine.models.encoder import Encoder, Passage
 from partywall.engine.models.family import Family
-from partywall.engine.models.head import Floats, Head
+from partywall.engine.models.head import Head
 from partywall.engine.models.weights import Weights
 from partywall.engine.pooling.modules import add_modules
 from partywall.text.pooling import PoolingSettings

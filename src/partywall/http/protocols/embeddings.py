@@ -9,11 +9,11 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from partywall.core.admission import MAX_INPUTS
+from partywall.core.vectors import Floats
 from partywall.http.protocols.common.pooling import ListReply, PoolingRequest, TruncatesAsTei, envelope, named
 from partywall.http.transport.endpoint import Endpoint
 from partywall.http.transport.json_response import JSONResponse
 from partywall.http.transport.wire import Ids
-from partywall.serving.batch import Floats
 from partywall.serving.context import RequestContext
 from partywall.serving.pooling import CLASSIFIERS, EMBEDDERS, NamedInputs
 from partywall.serving.services import Serving

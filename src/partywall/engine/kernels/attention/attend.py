@@ -140,9 +140,8 @@ def _attend(
                 out, (first + query // group) * out_stride + (kv_head * group + query % group) * head_dim
             )
             inverse, sight = np.float32(1) / total(load(state, WEIGHT, LANES)), view(state, np.int32)
-            if (
-                sight[FIRST_KEY] >= sight[END_KEY]
-            ):  # a ColBERT query's expansion, out of the reach of its text
+            # A ColBERT query's expansion may be out of the reach of its text.
+            if sight[FIRST_KEY] >= sight[END_KEY]:
                 inverse = np.float32(0)
             for i in range(head_dim):
                 target[i] = state[OUTPUT + i] * inverse

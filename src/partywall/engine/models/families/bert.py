@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.checkpoint.hub import Checkpoint
+from partywall.core.vectors import Floats
 from partywall.engine.models.family import Embed, Family, TokenRows
-from partywall.engine.models.head import Floats, Head
+from partywall.engine.models.head import Head
 from partywall.engine.models.layers import Layers
 from partywall.engine.models.weights import Dense, Tensors
 

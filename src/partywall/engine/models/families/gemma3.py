@@ -6,10 +6,10 @@ EmbeddingGemma is the same network, attending in both directions.
 import numpy as np
 
 from partywall.checkpoint.hub import Checkpoint
+from partywall.core.vectors import Floats
 from partywall.engine.kernels.linear import Then
 from partywall.engine.kernels.memory import Rows
 from partywall.engine.models.families.llama import Llama
-from partywall.engine.models.head import Floats
 from partywall.engine.models.layers import Layers
 from partywall.engine.models.rope import Rope, stated_rope_of
 from partywall.engine.models.settings import GLOBAL, LOCAL
