@@ -23,5 +23,5 @@ lint: .venv/installed-tests
 	touch $@
 
 .venv/installed-tests: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[postgres,valkey]' --group test --group lint
+	$(BIN)/pip install --quiet --editable '.[otel,postgres,valkey]' --group test --group lint
 	touch $@

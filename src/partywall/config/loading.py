@@ -28,14 +28,17 @@ def load_config(file: Path | None, flags: Mapping[str, Any] | None = None) -> Se
         settings["data_dir"] = folder / Path(settings["data_dir"]).expanduser()
     for key in ServerConfig.model_fields:
         if value := os.environ.get(f"PARTYWALL_{key.upper()}"):
-            settings[key] = (
-                [{"source": name.strip()} for name in value.split(",")] if key == "models" else value
-            )
+            settings[key] = _from_environment(key, value)
     settings |= {key: value for key, value in (flags or {}).items() if value is not None}
     try:
         return ServerConfig.model_validate(settings, context={"folder": folder})
     except ValidationError as error:
         raise SetupError(f"{file or 'settings'}: {_describe(error)}") from None
+
+
+def _from_environment(key: str, value: str) -> object:
+    items = [item.strip() for item in value.split(",")]
+    return {"models": [{"source": item} for item in items], "cors_origins": items}.get(key, value)
 
 
 class _Loader(yaml.SafeLoader):

@@ -14,9 +14,11 @@ from pydantic import (
     model_validator,
 )
 
+from partywall.config.price import PriceConfig
 from partywall.config.provider import ProviderConfig
 from partywall.config.section import Section
 from partywall.config.upstream import UpstreamConfig
+from partywall.core.money import Price
 from partywall.core.retention import Eviction
 
 Quantization = Literal["int16", "int8", "int4"]
@@ -105,6 +107,7 @@ class ModelConfig(Section):
     reply_format: str | None = None  # in place of the one that the chat template shows
     shared_prefixes: list[PrefixConfig] = []
     pinned_tokens: NonNegativeInt | None = None  # room for shared prefixes; None: what the file declares
+    price: PriceConfig | None = None
     upstream: UpstreamConfig | None = None
     provider: ProviderConfig | None = None
 
@@ -127,6 +130,10 @@ class ModelConfig(Section):
         if self.provider:
             return self.provider.url
         return self.upstream.kind if self.upstream else "the embedded engine"
+
+    @property
+    def rates(self) -> Price | None:
+        return self.price.rates if self.price else None
 
     @field_validator("ignore_fields")
     @classmethod
@@ -159,7 +166,7 @@ class ModelConfig(Section):
             if not self.source:
                 raise ValueError("give a source, or a provider")
             return self
-        usable = {"name", "provider", "max_model_len", "ignore_fields", "max_queue"}
+        usable = {"name", "provider", "max_model_len", "ignore_fields", "max_queue", "price"}
         if self.provider.task == "generate":
             usable |= {"default_max_tokens", "shared_prefixes", "pinned_tokens"}
         if unused := sorted(self.model_fields_set - usable):

@@ -3,15 +3,19 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, HttpUrl, PositiveInt, model_validator
 
 from partywall.config.disk import DiskCacheConfig
 from partywall.config.models import ModelConfig
 from partywall.config.monitor import MonitorConfig
 from partywall.config.section import Section
+from partywall.config.sign_in import OidcConfig, Origin
 
 DEFAULT_DATA_DIR = Path("partywall-data")
 DEFAULT_STORE_GRACE = 5.0
+
+# A reload applies these. The other keys need a restart.
+RELOADED_KEYS = ("models", "oidc", "cors_origins", "monitor", "drain_timeout", "log_level")
 
 
 class ServerConfig(Section):
@@ -35,6 +39,9 @@ class ServerConfig(Section):
     log_format: Literal["auto", "json", "text"] = "auto"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     monitor: MonitorConfig = MonitorConfig()
+    oidc: OidcConfig | None = None
+    cors_origins: list[Origin] = Field(default=[], max_length=1000)
+    otlp_endpoint: HttpUrl | None = Field(default=None, repr=False)
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

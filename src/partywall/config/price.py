@@ -1,0 +1,32 @@
+"""The `price` section of a model."""
+
+from decimal import Decimal
+from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
+
+from partywall.config.section import Section
+from partywall.core.money import MAX_AMOUNT, MAX_DIGITS, MAX_PLACES, Price
+
+Amount = Annotated[Decimal, Field(ge=0, le=MAX_AMOUNT, max_digits=MAX_DIGITS, decimal_places=MAX_PLACES)]
+
+
+class PriceConfig(Section):
+    input: Amount = Field(description="For a million prompt tokens that were not cached")
+    cached: Amount | None = Field(default=None, description="For a million cached tokens. Unset: `input`")
+    cache_write: Amount | None = Field(
+        default=None, description="For a million tokens that a provider wrote to its cache. Unset: `input`"
+    )
+    output: Amount | None = Field(
+        default=None, description="For a million output tokens. Required of a model that generates"
+    )
+
+    @cached_property
+    def rates(self) -> Price:
+        return Price(
+            input=self.input,
+            cached=self.input if self.cached is None else self.cached,
+            cache_write=self.input if self.cache_write is None else self.cache_write,
+            output=self.output or Decimal(),
+        )
