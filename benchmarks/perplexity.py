@@ -20,13 +20,13 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from benchmarks.results import markdown_table
+from partywall.backends import Backends
 from partywall.checkpoint.hub import find_checkpoint
 from partywall.config.models import ModelConfig, Quantization
 from partywall.core.admission import admit
 from partywall.core.jobs import Delta, Generation, TokenPrompt
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
-from partywall.server import Backends
 from partywall.serving.loading import load_model
 
 WINDOW = 512

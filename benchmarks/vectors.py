@@ -19,13 +19,13 @@ from benchmarks import libraries
 from benchmarks.pooling import EMBEDDERS
 from benchmarks.results import markdown_table
 from benchmarks.targets import MINILM
+from partywall.backends import Backends
 from partywall.config.models import ModelConfig, Quantization
 from partywall.core.admission import admit
 from partywall.core.jobs import Pooling
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
 from partywall.core.vectors import unit_length
-from partywall.server import Backends
 from partywall.serving.loading import load_model
 
 TEXTS = 256

@@ -23,12 +23,18 @@ def configure_logging(log_format: str, level: str) -> None:
     as_text = sys.stderr.isatty() if log_format == "auto" else log_format == "text"
     handler = _Background()
     handler.setFormatter(_Text() if as_text else _Json())
-    logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)), force=True)
-    logging.getLogger("partywall").setLevel(_number(level))
+    logging.basicConfig(handlers=[handler], force=True)
+    set_log_level(level)
     logging.captureWarnings(True)
     # No line shows these, and finding them is half the cost of one.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
+
+
+def set_log_level(level: str) -> None:
+    number = logging.getLevelNamesMapping()[level.upper()]
+    logging.getLogger().setLevel(max(logging.WARNING, number))
+    logging.getLogger("partywall").setLevel(number)
 
 
 class _Background(logging.Handler):
@@ -109,7 +115,3 @@ def _traceback(error: BaseException) -> str:
         + (f": {link}" if isinstance(link, PartywallError | OSError | MemoryError) else "")
         for link in reversed(chain)
     )
-
-
-def _number(level: str) -> int:
-    return logging.getLevelNamesMapping()[level.upper()]

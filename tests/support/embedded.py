@@ -9,13 +9,13 @@ from typing import get_args
 
 import numpy as np
 
+from partywall.backends import Backends
 from partywall.config.disk import DiskCacheConfig
 from partywall.config.models import ModelConfig, Quantization
 from partywall.core.admission import admit
 from partywall.core.jobs import Delta, Generation, Sampling, TokenPrompt
 from partywall.core.scope import Narrowing, TenantPolicy, derive_scope
 from partywall.core.tokens import Tokens
-from partywall.server import Backends
 from partywall.serving.loading import load_model
 
 TENANTS = [TenantPolicy("a"), TenantPolicy("b")]

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
+from partywall.backends import Backends
 from partywall.checkpoint.hub import find_checkpoint
 from partywall.config.server import ServerConfig
 from partywall.core.errors import ContextLengthExceeded, SetupError, UpstreamFault
-from partywall.server import Backends, Server
+from partywall.server import Server
 from partywall.serving.loading import load_model
 from partywall.tenancy.store import Store
 from tests.support.driving import CHAT_MODEL, ask

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Set
 
 from partywall.config.server import DEFAULT_DATA_DIR
 from partywall.core.backend import PROMISES
+from partywall.core.money import plain
 from partywall.server import Server, Started
 from partywall.serving.catalog import HostedChat, HostedEmbedder, ServedGenerator, ServedModel
 from partywall.serving.prefixes.keeper import PrefixKeeper
@@ -38,12 +39,17 @@ def _url(host: str, port: int) -> str:
 
 
 def _describe(model: ServedModel, server: Server) -> Iterator[str]:
-    yield f"{model.name}: {model.task}, {model.limit} tokens, on {model.config.runs_on}"
+    yield f"{model.name}: {model.task}, {model.limit} tokens, on {model.config.runs_on}" + (
+        f", in {quantize}" if (quantize := model.config.quantize) else ""
+    )
     for verb, held in (("keeps", True), ("does not keep", False)):
         if promises := [
             f"{key} {name}" for key, name in PROMISES.items() if (key in model.backend.promises) == held
         ]:
             yield f"  {verb} {', '.join(promises)}"
+    if price := model.config.rates:
+        rates = ", ".join(f"{plain(rate)} {name}" for name, rate in price._asdict().items())
+        yield f"  a million tokens cost {rates}"
     if isinstance(model, ServedGenerator) and model.template:
         yield f"  {_replies(model.template)}"
     if isinstance(model, HostedChat | HostedEmbedder):

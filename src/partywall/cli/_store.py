@@ -20,14 +20,16 @@ ConfigFile = Annotated[
 
 
 @contextmanager
-def open_operations(data_dir: Path | None, config_file: Path | None) -> Iterator["Operations"]:
+def open_operations(
+    data_dir: Path | None, config_file: Path | None, *, may_create: bool = False
+) -> Iterator["Operations"]:
     from partywall.config.loading import load_config
     from partywall.serving.operations import Operations
     from partywall.tenancy.database import FILE_NAME
     from partywall.tenancy.store import Store
 
     config = load_config(config_file, {"data_dir": data_dir})
-    if not config.database_url and not (config.data_dir / FILE_NAME).exists():
+    if may_create and not config.database_url and not (config.data_dir / FILE_NAME).exists():
         typer.echo(f"note: making a new store in {config.data_dir}; --data-dir names another", err=True)
-    with closing(Store.open(config.data_dir, config.database_url)) as store:
+    with closing(Store.open(config.data_dir, config.database_url, may_create=may_create)) as store:
         yield Operations(store, config.models)

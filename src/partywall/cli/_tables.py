@@ -1,6 +1,7 @@
 """Rows for a person or for a program."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -9,6 +10,8 @@ import typer
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Row = Mapping[str, Any]
+
+_DECIMAL = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
 def print_rows(rows: Sequence[Row], *, as_json: bool, if_none: str) -> None:
@@ -30,6 +33,11 @@ def printable(line: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
 
 
+def is_number(value: object) -> bool:
+    """Amounts of money are text."""
+    return type(value) in (int, float) or (isinstance(value, str) and bool(_DECIMAL.fullmatch(value)))
+
+
 def print_json(rows: Iterable[Row]) -> None:
     """An array with one row on each line, written as the rows come."""
     print("[", end="")
@@ -44,7 +52,7 @@ def print_table(rows: Sequence[Row]) -> None:
     for name in rows[0]:
         cells = [name.upper(), *(_cell(row[name]) for row in rows)]
         width = max(map(len, cells))
-        numeric = any(type(row[name]) in (int, float) for row in rows)
+        numeric = all(is_number(row[name]) for row in rows if row[name] is not None)
         columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
     for line in zip(*columns, strict=True):
         print("  ".join(line).rstrip())

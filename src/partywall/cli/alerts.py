@@ -1,4 +1,4 @@
-"""`partywall alerts`: what the probe monitor and the checks on upstreams have found."""
+"""`partywall alerts`: what the servers have found that an operator should know."""
 
 from typing import Annotated
 
@@ -20,7 +20,7 @@ def command(
     data_dir: DataDir = None,
     config: ConfigFile = None,
 ) -> None:
-    """Show alerts about cache probing and about upstreams, with their evidence."""
+    """Show alerts about budgets, cache probing, reloads and backends, with their evidence."""
     from partywall.tenancy.times import parse_time
 
     with open_operations(data_dir, config) as operations:

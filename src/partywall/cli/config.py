@@ -47,9 +47,9 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
 
 
 def _check_checkpoint(model: "ModelConfig") -> None:
+    from partywall.backends import Backends
     from partywall.checkpoint.hub import find_checkpoint
     from partywall.core.errors import SetupError
-    from partywall.server import Backends
     from partywall.serving.loading import load_model
     from partywall.serving.unopened import Unopened
 

@@ -44,7 +44,7 @@ def add(
     if len(kinds) != 1:
         raise SetupError("give exactly one of TENANT, --service, --admin and --viewer")
     expires_at = None if expires is None else parse_time(expires, "--expires", ahead=True)
-    with open_operations(data_dir, config) as operations:
+    with open_operations(data_dir, config, may_create=tenant is None) as operations:
         print(operations.add_key(tenant, kind=kinds[0], label=label, expires_at=expires_at).key)
 
 

@@ -54,7 +54,7 @@ def add(
         entry["audience"] = "all" if audience == "all" else [each.strip() for each in audience.split(",")]
     if tools is not None:
         entry["tools"] = _read_json(tools)
-    with open_operations(data_dir, config) as operations:
+    with open_operations(data_dir, config, may_create=True) as operations:
         added = operations.prefixes.add(name, model, entry, replacing=replace, wait=wait)
     readers = added.audience if isinstance(added.audience, str) else ", ".join(added.audience)
     size = f"{added.tokens} tokens" + (" by estimate" if added.estimated else "")

@@ -2,12 +2,15 @@
 
 import os
 import signal
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from partywall.cli._store import ConfigFile, DataDir
 from partywall.core.errors import SetupError
+
+if TYPE_CHECKING:
+    from partywall.config.server import ServerConfig
 
 
 def command(
@@ -24,22 +27,30 @@ def command(
         int | None, typer.Option(help="The port for the operator.", show_default="8001")
     ] = None,
 ) -> None:
-    """Serve models to tenants."""
+    """Serve models to tenants. SIGHUP reads the config file again."""
     signal.signal(signal.SIGINT, _abandon_start)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # until the server can reload
     from partywall.config.loading import load_config
 
     flags = {"data_dir": data_dir, "host": host, "port": port, "admin_port": admin_port}
     sources = [{"source": source} for source in models] if models else None
-    config = load_config(config_file, {**flags, "models": sources})
-    if not config.models:
+
+    def read_config() -> "ServerConfig":
+        config = load_config(config_file, {**flags, "models": sources})
+        if config.models:
+            return config
+        if config_file:
+            raise SetupError(f"{config_file} names no models: add a `models:` list")
         raise SetupError(
             "name a model, as in `partywall serve HuggingFaceTB/SmolLM2-135M-Instruct`, or give --config"
         )
 
-    from partywall.cli._banner import announce
-    from partywall.server import run
+    config = read_config()
 
-    run(config, announce, config_file)
+    from partywall.cli._banner import announce
+    from partywall.server import ConfigSource, run
+
+    run(config, ConfigSource(config_file, read_config), announce)
 
 
 def _abandon_start(*_: object) -> None:

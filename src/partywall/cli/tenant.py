@@ -13,35 +13,80 @@ from partywall.core.errors import SetupError
 app = typer.Typer(help="Add, change and remove tenants.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="The tenant's name.")]
-Rpm = Annotated[str | None, typer.Option(metavar="N", help="Requests a minute, or none.")]
-Tpm = Annotated[str | None, typer.Option(metavar="N", help="Tokens a minute, or none.")]
-Concurrency = Annotated[str | None, typer.Option(metavar="N", help="Requests at once, or none. More wait.")]
-ModelNames = Annotated[str | None, typer.Option(metavar="A,B", help="The models that it may use, or all.")]
-Weight = Annotated[float | None, typer.Option(help="Its share of a busy engine, where the others have 1.")]
+Budget = Annotated[
+    str | None,
+    typer.Option(
+        metavar="AMOUNT", help="The most that it may spend in a period, or none.", show_default="none"
+    ),
+]
+BudgetPeriod = Annotated[
+    str | None,
+    typer.Option(metavar="PERIOD", help="month, week (from Monday) or day, in UTC.", show_default="month"),
+]
+BudgetAlert = Annotated[
+    int | None,
+    typer.Option(
+        metavar="PERCENT", help="Raise an alert once this much of its budget is used.", show_default="80"
+    ),
+]
+Rpm = Annotated[
+    str | None, typer.Option(metavar="N", help="Requests a minute, or none.", show_default="none")
+]
+Tpm = Annotated[str | None, typer.Option(metavar="N", help="Tokens a minute, or none.", show_default="none")]
+Concurrency = Annotated[
+    str | None, typer.Option(metavar="N", help="Requests at once, or none. More wait.", show_default="none")
+]
+ModelNames = Annotated[
+    str | None, typer.Option(metavar="A,B", help="The models that it may use, or all.", show_default="all")
+]
+Weight = Annotated[
+    float | None, typer.Option(help="Its share of a busy engine, where the others have 1.", show_default="1")
+]
 CacheTokens = Annotated[
     str | None,
-    typer.Option(metavar="N", help="Its cache allowance, or auto for an equal share. 0 is no reuse."),
+    typer.Option(
+        metavar="N",
+        help="Its cache allowance, or auto for an equal share. 0 is no reuse.",
+        show_default="auto",
+    ),
 ]
 DiskTokens = Annotated[
     str | None,
-    typer.Option(metavar="N", help="Its allowance on disk, or auto for an equal share. 0 writes nothing."),
+    typer.Option(
+        metavar="N",
+        help="Its allowance on disk, or auto for an equal share. 0 writes nothing.",
+        show_default="auto",
+    ),
 ]
 CacheTtl = Annotated[
-    str | None, typer.Option(metavar="DURATION", help="How long idle pages stay, such as 10m.")
+    str | None,
+    typer.Option(metavar="DURATION", help="How long idle pages stay, such as 10m.", show_default="10m"),
 ]
-IsolateUsers = Annotated[bool | None, typer.Option(help="Give each of its end users a cache of their own.")]
+IsolateUsers = Annotated[
+    bool | None, typer.Option(help="Give each of its end users a cache of their own.", show_default="off")
+]
 RotateEvery = Annotated[
-    str | None, typer.Option(metavar="DURATION", help="Rotate its scope this often, such as 24h, or never.")
+    str | None,
+    typer.Option(
+        metavar="DURATION", help="Rotate its scope this often, such as 24h, or never.", show_default="never"
+    ),
 ]
 ResponseTtl = Annotated[
     str | None,
-    typer.Option(metavar="DURATION", help="How long its responses are kept, such as 24h. 0 keeps none."),
+    typer.Option(
+        metavar="DURATION",
+        help="How long its responses are kept, such as 24h. 0 keeps none.",
+        show_default="24h",
+    ),
 ]
 
 
 @app.command()
 def add(
     name: Name,
+    budget: Budget = None,
+    budget_period: BudgetPeriod = None,
+    budget_alert: BudgetAlert = None,
     rpm: Rpm = None,
     tpm: Tpm = None,
     concurrency: Concurrency = None,
@@ -58,9 +103,9 @@ def add(
 ) -> None:
     """Add a tenant and print its first key, which can't be shown again."""
     settings = _settings(locals())
-    with open_operations(data_dir, config) as operations:
+    with open_operations(data_dir, config, may_create=True) as operations:
         print(operations.add_tenant(name, settings).key, flush=True)
-        print_warnings(operations.allowance_warnings())
+        print_warnings(operations.warnings(name))
 
 
 @app.command("list")
@@ -73,6 +118,9 @@ def list_tenants(as_json: AsJson = False, data_dir: DataDir = None, config: Conf
 @app.command("set")
 def set_tenant(
     name: Name,
+    budget: Budget = None,
+    budget_period: BudgetPeriod = None,
+    budget_alert: BudgetAlert = None,
     rpm: Rpm = None,
     tpm: Tpm = None,
     concurrency: Concurrency = None,
@@ -92,7 +140,7 @@ def set_tenant(
         raise SetupError("give a setting to change, such as --rpm 600")
     with open_operations(data_dir, config) as operations:
         print_table([operations.set_tenant(name, settings)])
-        print_warnings(operations.allowance_warnings())
+        print_warnings(operations.warnings(name))
 
 
 @app.command()
@@ -134,13 +182,8 @@ def erase(
     if as_json:
         print(json.dumps(asdict(receipt), indent=2))
     else:
-        print(f"Tenant {name} is erased." + ("" if receipt.confirmed else " Not every server has confirmed."))
-        for title, lines in (
-            ("Erased", receipt.erased),
-            ("Only made unreachable", receipt.unreachable),
-            ("Kept", receipt.kept),
-            ("To do in the config file", receipt.config_entries),
-        ):
+        print(receipt.headline)
+        for title, lines in receipt.sections.items():
             if lines:
                 print(f"\n{title}:", *lines, sep="\n  - ")
     if not receipt.confirmed:
@@ -162,24 +205,13 @@ def log(
 
 def _settings(options: dict[str, Any]) -> dict[str, Any]:
     """The settings among a command's options, as the store takes them."""
+    from partywall.tenancy.spelling import read_setting
     from partywall.tenancy.tenants import TenantSettings
-    from partywall.tenancy.times import parse_duration
 
-    settings = {name: options[name] for name in TenantSettings.model_fields if options[name] is not None}
-    unset = {"models": "all", "cache_tokens": "auto", "disk_tokens": "auto", "rotate_every": "never"}
-    for name, text in settings.items():
-        if not isinstance(text, str):
-            continue
-        flag, word = f"--{name.replace('_', '-')}", unset.get(name, "none")
-        if text.lower() == word and not name.endswith("_ttl"):
-            settings[name] = None
-        elif name == "models":
-            settings[name] = [model.strip() for model in text.split(",")]
-        elif name in ("cache_ttl", "response_ttl", "rotate_every"):
-            settings[name] = parse_duration(text, flag)
-        else:
-            try:
-                settings[name] = int(text)
-            except ValueError:
-                raise SetupError(f"{flag} must be a whole number, or {word}") from None
-    return settings
+    given = {name: options[name] for name in TenantSettings.model_fields if options[name] is not None}
+    return {
+        name: read_setting(name, value, called=f"--{name.replace('_', '-')}")
+        if isinstance(value, str)
+        else value
+        for name, value in given.items()
+    }

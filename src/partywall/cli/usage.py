@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from partywall.cli._store import ConfigFile, DataDir, open_operations
-from partywall.cli._tables import Row, print_json, print_rows
+from partywall.cli._tables import Row, is_number, print_json, print_rows
 from partywall.core.errors import SetupError
 
 MAX_TABLE_ROWS = 100_000
@@ -19,7 +19,9 @@ _FORMULA = re.compile(r"(^|[;\t\r\n])(?=\s*[-=+@])")
 
 
 def command(
-    output: Annotated[Literal["table", "csv", "json"], typer.Option("--format")] = "table",
+    output: Annotated[
+        Literal["table", "csv", "json"], typer.Option("--format", help="How to print it.")
+    ] = "table",
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant.")] = None,
     since: Annotated[
         str | None,
@@ -32,7 +34,7 @@ def command(
     data_dir: DataDir = None,
     config: ConfigFile = None,
 ) -> None:
-    """Export requests and tokens by tenant and model."""
+    """Export requests, tokens and cost by tenant and model."""
     from partywall.tenancy.times import parse_period
 
     with open_operations(data_dir, config) as operations:
@@ -56,4 +58,4 @@ def _print_csv(columns: Sequence[str], rows: Iterable[Row]) -> None:
 
 def _as_text(cell: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, and may split a line at `;` or a tab."""
-    return _FORMULA.sub(r"\1'", cell) if isinstance(cell, str) else cell
+    return _FORMULA.sub(r"\1'", cell) if isinstance(cell, str) and not is_number(cell) else cell

@@ -4,12 +4,24 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, PlainSerializer
 
 from partywall.config.section import Section
-from partywall.core.money import MAX_AMOUNT, MAX_DIGITS, MAX_PLACES, Price
+from partywall.core.money import MAX_AMOUNT, MAX_DIGITS, MAX_PLACES, Price, plain
 
-Amount = Annotated[Decimal, Field(ge=0, le=MAX_AMOUNT, max_digits=MAX_DIGITS, decimal_places=MAX_PLACES)]
+
+def _short_enough(amount: Decimal) -> Decimal:
+    if len(amount.normalize().as_tuple().digits) > MAX_DIGITS:
+        raise ValueError(f"an amount has at most {MAX_DIGITS} digits")
+    return amount
+
+
+Amount = Annotated[
+    Decimal,
+    Field(ge=0, le=MAX_AMOUNT, decimal_places=MAX_PLACES, strict=False),
+    AfterValidator(_short_enough),
+    PlainSerializer(plain),
+]
 
 
 class PriceConfig(Section):

@@ -151,6 +151,21 @@ class Spills(Protocol):
     async def erase_disk(self, tenant: str) -> bool:
         """Call it after `erase`. False if files may be left, or pages of memory that wait for the disk."""
 
+    async def fit_disk(self) -> int:
+        """Shrink to its share, which is less once other models have come. Returns that, in tokens."""
+
+    def give_up_disk(self) -> None:
+        """Before `close`, for a model that won't be back. Its files go, unless a successor has them."""
+
+
+@runtime_checkable
+class Verified(Protocol):
+    """A backend whose promises rest on tests of another server."""
+
+    @property
+    def verified_at(self) -> float | None:
+        """The time of the oldest test that they rest on now."""
+
 
 @runtime_checkable
 class Replicated(Protocol):

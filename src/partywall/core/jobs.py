@@ -96,6 +96,10 @@ class Usage:
     output_tokens: int = 0
     cache_write_tokens: int = 0  # of the prompt's, those that a provider charged for caching
 
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
 
 @dataclass(frozen=True, slots=True)
 class Logprob:

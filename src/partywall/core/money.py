@@ -32,7 +32,7 @@ class Price(NamedTuple):
         return cls(*map(Decimal, text.split()))
 
     def cost(self, usage: Usage) -> Decimal:
-        uncached = max(0, usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens)
+        uncached = usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens
         return (
             uncached * self.input
             + usage.cached_tokens * self.cached

@@ -17,6 +17,8 @@ BYTES_PER_TOKEN = 4
 MESSAGE_TOKENS = 8
 IMAGE_TOKENS = 1600
 
+_ADDED_TOKENS = 64
+
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
@@ -24,6 +26,11 @@ class Estimate:
 
     likely: int  # tokens. Limits reserve this, until the provider has counted
     least: int  # its words, since a token doesn't span a space
+
+    @property
+    def most(self) -> int:
+        """A token for each byte, and some for a marker. Budgets reserve this."""
+        return self.likely * BYTES_PER_TOKEN + _ADDED_TOKENS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

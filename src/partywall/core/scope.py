@@ -4,6 +4,7 @@ import hmac
 import secrets
 from dataclasses import InitVar, dataclass, field
 from hashlib import sha256
+from typing import NamedTuple
 
 DEFAULT_CACHE_TTL = 600.0
 
@@ -37,6 +38,13 @@ class Narrowing:
     safety_identifier: str | None = field(default=None, repr=False)
 
 
+class EndUser(NamedTuple):
+    """One who has signed in. Unlike a request's `user`, this is nothing that a client can choose."""
+
+    issuer: str
+    name: str
+
+
 @dataclass(frozen=True, slots=True)
 class Scope:
     """Requests share private pages only if their scopes are equal. Only `derive_scope` makes one."""
@@ -56,15 +64,22 @@ class Scope:
 
 
 def derive_scope(
-    tenant: TenantPolicy, secret: bytes, *, epoch: int, model: str, narrowing: Narrowing
+    tenant: TenantPolicy,
+    secret: bytes,
+    *,
+    epoch: int,
+    model: str,
+    narrowing: Narrowing,
+    user: EndUser | None = None,
 ) -> Scope:
     """Derive the scope of one request. `model` names the model and its revision."""
     if len(secret) < 32:
         raise ValueError("a tenant's secret has at least 32 bytes")
     users = [narrowing.user, narrowing.safety_identifier] if tenant.isolate_users else [None, None]
-    single_use = tenant.cache_tokens == 0 or (tenant.isolate_users and not any(users))
+    single_use = tenant.cache_tokens == 0 or (tenant.isolate_users and not (user or any(users)))
     nonce = secrets.token_hex(16) if single_use else None
     fields = ["scope", model, str(epoch), narrowing.cache_salt, narrowing.prompt_cache_key, *users, nonce]
+    fields += user or ()  # last, so that a key's scope is the same as on a gateway of the first release
     return Scope(
         tenant,
         digest=_mac(secret, fields),

@@ -57,9 +57,14 @@ class Engine:
     def add(self, lane: Lane) -> None:
         self.post(lambda: self._lanes.append(lane))
 
-    def remove(self, lane: Lane) -> None:
-        self.post(lambda: lane.end(Unavailable("The server is shutting down.")))
-        self.post(lambda: self._lanes.remove(lane))
+    async def remove(self, lane: Lane) -> None:
+        """It need not have been added."""
+
+        def remove() -> None:
+            self._lanes = [other for other in self._lanes if other is not lane]
+            lane.end(Unavailable("The server is shutting down."))
+
+        await self.call(remove)
 
     def post(self, action: Callable[[], object]) -> None:
         """Run `action` on the engine's thread, between two steps."""

@@ -4,6 +4,7 @@ import os
 import resource
 from math import ceil
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import psutil
 
@@ -34,14 +35,20 @@ class MemoryBudget:
         ]
         if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
             limits.append(address_space - process.vms)
-        self.left: int = max(0, min(limits))
+        self._size: int = max(0, min(limits))
+        self._claims: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
-    def claim(self, size: int, what: str, fix: str) -> None:
+    @property
+    def left(self) -> int:
+        return self._size - sum(self._claims.values())
+
+    def claim(self, owner: object, size: int, what: str, fix: str) -> None:
+        """It lasts as long as its owner does, as the memory itself does."""
         if size > self.left:
             raise SetupError(
                 f"{what} needs {size / 1e6:,.0f} MB of memory and {self.left / 1e6:,.0f} MB is free: {fix}"
             )
-        self.left -= size
+        self._claims[owner] = self._claims.get(owner, 0) + size
 
 
 def _numbers(name: str) -> list[int]:

@@ -45,6 +45,10 @@ class Hosted:
     def promises(self) -> frozenset[str]:
         return frozenset({"P1", "P5"} if self.ready and self._clearance.keeps_p1 else {"P5"})
 
+    @property
+    def verified_at(self) -> float | None:
+        return self._clearance.findings.at if self.ready else None
+
     def describe(self) -> list[str]:
         field = self._config.field
         return [*([f"isolated by the field {field}"] if field else []), *self._clearance.describe()]

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
 
@@ -35,6 +35,7 @@ class Findings:
     tokens: int  # that it cost
     budget: int  # of tokens
     is_vllm: bool
+    at: float = field(default_factory=time.time)
 
     @property
     def is_unfinished(self) -> bool:

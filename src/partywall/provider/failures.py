@@ -17,7 +17,7 @@ from partywall.core.errors import (
     UpstreamFault,
     UpstreamTimeout,
 )
-from partywall.link import Answered, Declined, EngineReply, Failure, Rejected, TimedOut
+from partywall.link import Answered, Declined, EngineReply, Failure, Rejected, TimedOut, Unreachable
 
 MAX_PAUSE = 600.0
 
@@ -102,9 +102,11 @@ def explain(failure: Failure, window: int) -> PartywallError:
         error = _explain_answer(failure, window)
         if isinstance(error, Refusal):
             error.is_free = False
-        return error
-    fault = UpstreamTimeout if isinstance(failure, TimedOut) else UpstreamFault
-    return fault(f"The provider {failure.reason}.")
+    else:
+        fault = UpstreamTimeout if isinstance(failure, TimedOut) else UpstreamFault
+        error = fault(f"The provider {failure.reason}.")
+    error.may_be_billed = not isinstance(failure, Answered | Unreachable)
+    return error
 
 
 def _error_in(body: bytes) -> _Error:

@@ -1,7 +1,7 @@
 """The one list of the models that a server offers, and which of them a caller may see."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, cast
 
 from partywall.config.models import ModelConfig
@@ -9,7 +9,7 @@ from partywall.core.backend import Backend, ChatProvider, EmbeddingProvider, Gen
 from partywall.core.errors import InvalidRequest, NotFound
 from partywall.core.relay import MessagePrefix
 from partywall.core.truncation import Fitting, Side, Truncation
-from partywall.tenancy.directory import Caller
+from partywall.tenancy.callers import Caller
 from partywall.text.pooling import PoolingSettings, PoolingTask
 from partywall.text.prefixes import DeclaredPrefix
 from partywall.text.roles import RoleTokenizer
@@ -25,6 +25,7 @@ class ServedModel:
     revision: str
     task: Task
     backend: Backend
+    stamp: object = field(default=None, repr=False)  # of what it was loaded from, for a reload to compare
 
     @property
     def name(self) -> str:

@@ -1,19 +1,37 @@
 """All that is known about one tenant's request. Nothing about a request is kept anywhere else."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from partywall.core.fields import FieldReport
+from partywall.core.jobs import Usage
+from partywall.serving.catalog import ServedModel
 from partywall.serving.quota import Reservation
-from partywall.tenancy.directory import Caller
+from partywall.tenancy.callers import Caller
 from partywall.tenancy.limits import Permit
 from partywall.tenancy.usage import UsageRecord
 
 ResultT = TypeVar("ResultT")
 
 _QUICK_BYTES = 4096  # tokenizing this much takes about as long as a hop to a thread
+
+
+@dataclass(slots=True)
+class Meter:
+    """What a request has used so far."""
+
+    model: ServedModel
+    started: float = field(default_factory=time.monotonic)
+    first_result: float | None = None
+    usage: Usage = field(default_factory=Usage)
+    max_tokens: int | None = None  # None unless it generates
+    finish_reasons: list[str] = field(default_factory=list)
+    is_estimate: bool = False  # a provider may bill it, and has not said for how much
+    is_owed: bool = False  # a provider has billed it, so it is paid for even if the reply is no good
+    finished: bool = False  # its last result is out, whatever happens to the connection now
 
 
 @dataclass(slots=True)
@@ -27,6 +45,7 @@ class RequestContext:
     cut_tokens: int = 0
     marked: Sequence[str] = ()  # the parts of its prompt that got a marker
     permit: Permit | None = None  # once it has come to the tenant's limits
+    meter: Meter | None = None  # likewise
     record: UsageRecord | None = None  # once it has ended, if it was let in
 
     async def offload(self, work: Callable[[], ResultT], *, long: bool = False) -> ResultT:

@@ -1,40 +1,28 @@
-"""The one way to a backend: refused fields, admission, the probe monitor, limits, and the usage record."""
+"""The one way to a backend: refused fields, admission, the probe monitor, limits, budget, and the record."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from dataclasses import replace
 from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
 
 from partywall.core.admission import admit
-from partywall.core.errors import Fault, Forbidden, Refusal
-from partywall.core.jobs import Ending, Event, Generation, Pooling, Usage, total_usage
-from partywall.core.relay import BYTES_PER_TOKEN, RelayedChat, RelayedEmbedding, RelayedEvent
+from partywall.core.errors import Fault
+from partywall.core.jobs import Ending, Event, Generation, Job, Pooling, Usage, total_usage
+from partywall.core.relay import BYTES_PER_TOKEN, Relayed, RelayedChat, RelayedEmbedding, RelayedEvent
 from partywall.core.replies import CallArguments, Reasoning, ReplyDelta, ReplyEnd, Text
 from partywall.core.scope import Narrowing
 from partywall.serving.catalog import HostedChat, HostedEmbedder, ServedGenerator, ServedModel, ServedPooler
-from partywall.serving.context import RequestContext
-from partywall.tenancy.limits import Permit
+from partywall.serving.context import Meter, RequestContext
+from partywall.serving.metering import metered
+from partywall.tenancy.monitor import Patience
 from partywall.tenancy.service import Tenancy
-from partywall.tenancy.usage import Outcome, UsageRecord
 
 _EVENTS_AT_A_TIME = 64
-
-
-@dataclass(slots=True)
-class Meter:
-    """What a request has used so far."""
-
-    started: float = field(default_factory=time.monotonic)
-    first_result: float | None = None
-    usage: Usage = field(default_factory=Usage)
-    generates: bool = False
-    is_owed: bool = False  # a provider has billed it, so it is paid for even if the reply is no good
-    finished: bool = False  # its last result is out, whatever happens to the connection now
 
 
 class Gate:
@@ -48,11 +36,8 @@ class Gate:
     ) -> AsyncGenerator[Event, None]:
         """Holds the backend to its contract too: the events end only once each choice has ended, once."""
         events = model.backend.generate(admit(job, model.backend.capacity))
-        context.fields.raise_refusals()
-        self._tenancy.watch(job, narrowing, model.name)
-        most = sum(prompt.tokens.billed + job.n * prompt.max_tokens for prompt in job.prompts)
-        async with self.metered(context, model, most) as meter:
-            meter.generates = True
+        async with self._passing(context, model, job, narrowing) as (meter, patience):
+            meter.max_tokens = max(prompt.max_tokens for prompt in job.prompts)
             # A prompt counts once the backend has it, or hanging up would warm the cache for free.
             by_choice = {
                 index * job.n: Usage(prompt.tokens.billed) for index, prompt in enumerate(job.prompts)
@@ -65,8 +50,10 @@ class Gate:
                             raise Fault("The backend went on with a choice that had ended.")
                         meter.first_result = meter.first_result or time.monotonic()
                         by_choice[event.choice] = event.usage
+                        patience.note(event.usage.output_tokens)
                         if isinstance(event, Ending):
                             unfinished.remove(event.choice)
+                            meter.finish_reasons.append(event.reason)
                         meter.finished = not unfinished
                         yield event
                         # Unread events never wait, so a backlog would hold the loop, and outlast a hang-up.
@@ -82,11 +69,8 @@ class Gate:
         self, context: RequestContext, model: ServedPooler, job: Pooling, narrowing: Narrowing
     ) -> Sequence[NDArray[np.float32]]:
         admitted = admit(job, model.backend.capacity)
-        context.fields.raise_refusals()
-        self._tenancy.watch(job, narrowing, model.name)
-        usage = Usage(sum(tokens.billed for tokens in job.inputs))
-        async with self.metered(context, model, usage.prompt_tokens) as meter:
-            meter.usage = usage
+        async with self._passing(context, model, job, narrowing) as (meter, _):
+            meter.usage = _size_of(job)
             return await model.backend.pool(admitted)
 
     async def relay(
@@ -95,25 +79,25 @@ class Gate:
         """Reserves by the estimate, and settles by the provider's counts."""
         admitted = admit(job, model.backend.capacity)
         relay = await context.offload(lambda: model.backend.prepare(admitted, context.fields))
-        context.fields.raise_refusals()
-        self._tenancy.watch(job, narrowing, model.name)
-        async with self.metered(context, model, job.size.likely + job.max_tokens) as meter:
+        async with self._passing(context, model, job, narrowing) as (meter, patience):
             context.marked = relay.marked_parts
-            meter.generates = True
-            meter.usage, output_bytes = Usage(job.size.likely), 0
+            meter.max_tokens = job.max_tokens
+            meter.usage, meter.is_estimate, output_bytes = Usage(job.size.likely), True, 0
             try:
                 async with aclosing(relay.events()) as events:
                     async for relayed in events:
                         meter.first_result = meter.first_result or time.monotonic()
                         if isinstance(relayed.event, ReplyEnd):
                             meter.finished = True
+                            meter.finish_reasons.append(relayed.event.reason)
                         else:
-                            output_bytes += _size_of(relayed.event)
+                            output_bytes += _bytes_in(relayed.event)
                             meter.usage = _estimated(job, relayed.usage, output_bytes)
+                            patience.note(meter.usage.output_tokens)
                         yield relayed
             finally:
                 if relay.counted:
-                    meter.usage, meter.is_owed = relay.counted, True
+                    meter.usage, meter.is_estimate, meter.is_owed = relay.counted, False, True
             if not meter.finished:
                 raise Fault("The backend did not end its reply.")
 
@@ -121,67 +105,45 @@ class Gate:
         self, context: RequestContext, model: HostedEmbedder, job: RelayedEmbedding, narrowing: Narrowing
     ) -> tuple[Sequence[NDArray[np.float32]], Usage]:
         admitted = await context.offload(lambda: admit(job, model.backend.capacity))
-        context.fields.raise_refusals()
-        self._tenancy.watch(job, narrowing, model.name)
-        async with self.metered(context, model, job.size.likely) as meter:
-            meter.usage = Usage(job.size.likely)
+        async with self._passing(context, model, job, narrowing) as (meter, _):
+            meter.usage, meter.is_estimate = _size_of(job), True
             vectors, meter.usage = await model.backend.embed(admitted)
+            meter.is_estimate = False
             return vectors, meter.usage
 
-    @asynccontextmanager
-    async def metered(
-        self, context: RequestContext, model: ServedModel, most_tokens: int = 0
-    ) -> AsyncIterator[Meter]:
-        """Holds the block to the tenant's limits and records it. Work with no backend uses this alone."""
+    def metered(self, context: RequestContext, model: ServedModel) -> AbstractAsyncContextManager[Meter]:
+        """For work with no backend, which counts as a request and costs nothing."""
         context.fields.raise_refusals()
-        directory, limiter = self._tenancy.directory, self._tenancy.limiter
-        permit = context.permit = Permit(context.caller.tenant, context.id, most_tokens)
-        meter = Meter()
-        outcome: Outcome | None = "aborted"  # None: refused
-        try:
-            await limiter.acquire(permit, directory.tenants)
-            directory.confirm(context.caller)
-            yield meter
-            outcome = "completed"
-        except Exception as error:
-            if isinstance(error, Refusal) and error.is_free and meter.first_result is None:
-                outcome = None
-            elif not isinstance(error, Forbidden):  # which is how a backend ends an erased tenant's work
-                outcome = "failed"
-            if meter.first_result is None and not meter.is_owed:
-                meter.usage = Usage()
-            raise
-        finally:
-            limiter.settle(permit, meter.usage.prompt_tokens + meter.usage.output_tokens if outcome else None)
-            if outcome:
-                self._record(context, model.name, meter, "completed" if meter.finished else outcome)
+        return metered(self._tenancy, context, model, likely=Usage(), most=Usage())
 
-    def _record(self, context: RequestContext, model: str, meter: Meter, outcome: Outcome) -> None:
-        caller, usage, traffic = context.caller, meter.usage, self._tenancy.traffic
-        context.record = UsageRecord(
-            at_ms=time.time_ns() // 1_000_000,
-            request_id=context.id,
-            tenant=caller.tenant.name,
-            key_id=caller.key.id,
-            model=model,
-            prompt_tokens=usage.prompt_tokens,
-            cached_tokens=usage.cached_tokens,
-            output_tokens=usage.output_tokens,
-            outcome=outcome,
-            cache_write_tokens=usage.cache_write_tokens,
+    @asynccontextmanager
+    async def _passing(
+        self, context: RequestContext, model: ServedModel, job: Job | Relayed, narrowing: Narrowing
+    ) -> AsyncIterator[tuple[Meter, Patience]]:
+        context.fields.raise_refusals()
+        likely = most = _size_of(job)
+        if isinstance(job, RelayedChat):
+            most = replace(likely, prompt_tokens=min(job.size.most, model.limit))
+        elif isinstance(job, RelayedEmbedding):
+            most = Usage(job.size.most)
+        with self._tenancy.watching(job, context.caller.as_sender(narrowing), model.name) as patience:
+            async with metered(self._tenancy, context, model, likely=likely, most=most) as meter:
+                yield meter, patience
+
+
+def _size_of(job: Job | Relayed) -> Usage:
+    """Its input, and all the output that it asks for."""
+    if isinstance(job, Generation):
+        return Usage(
+            sum(prompt.tokens.billed for prompt in job.prompts),
+            output_tokens=job.n * sum(prompt.max_tokens for prompt in job.prompts),
         )
-        self._tenancy.journal.record(context.record)
-        traffic.count(context.record, meter.generates)
-        latencies, now = traffic.latencies(model), time.monotonic()
-        if meter.first_result is not None:
-            latencies.first_token.observe(meter.first_result - meter.started)
-            if outcome == "completed" and usage.output_tokens > 1:
-                latencies.per_token.observe((now - meter.first_result) / (usage.output_tokens - 1))
-        if outcome == "completed":
-            latencies.whole.observe(now - meter.started)
+    if isinstance(job, Pooling):
+        return Usage(sum(tokens.billed for tokens in job.inputs))
+    return Usage(job.size.likely, output_tokens=job.max_tokens if isinstance(job, RelayedChat) else 0)
 
 
-def _size_of(delta: ReplyDelta) -> int:
+def _bytes_in(delta: ReplyDelta) -> int:
     return sum(
         len(part.text.encode()) for part in delta.parts if isinstance(part, Text | Reasoning | CallArguments)
     )

@@ -131,6 +131,8 @@ class KeptResponses:
     @cached_property
     def _sealer(self) -> Sealer | None:
         """None for a request that can own nothing."""
+        if user := self._context.caller.user:  # three words, where a request can name two at most
+            return Sealer(self._tenant.secret, owner=["signed in", *user])
         if not self._tenant.settings.isolate_users:
             return Sealer(self._tenant.secret, owner=[])
         # Either field names the end user: OpenAI's clients are moving from the first to the second.

@@ -11,7 +11,14 @@ from partywall.core.admission import Capacity
 from partywall.core.backend import ChatProvider, EmbeddingProvider, Generator, Pooler
 from partywall.core.errors import SetupError
 from partywall.core.prefixes import SharedPrefix
-from partywall.serving.catalog import HostedChat, HostedEmbedder, ServedGenerator, ServedModel, ServedPooler
+from partywall.serving.catalog import (
+    HostedChat,
+    HostedEmbedder,
+    ServedGenerator,
+    ServedModel,
+    ServedPooler,
+    Task,
+)
 from partywall.serving.prefixes.room import check_file
 from partywall.text.pooling import PoolingSettings, PoolingTask, read_pooling
 from partywall.text.prefixes import DeclaredPrefix, message_prefix
@@ -63,7 +70,8 @@ def load_model(config: ModelConfig, backends: BackendOpener, *, weights: bool = 
     if config.provider:
         return _load_hosted(config, config.provider, backends)
     checkpoint = find_checkpoint(config.source, config.revision, weights=False)
-    settings = _read_task(config, checkpoint)
+    settings = read_pooling(checkpoint, config)
+    check_settings(config, settings.task if settings else "generate")
     if not config.upstream:
         backends.check_embedded(config, checkpoint, settings)
     fetch = weights and not config.upstream
@@ -72,11 +80,9 @@ def load_model(config: ModelConfig, backends: BackendOpener, *, weights: bool = 
     return _load_generator(config, checkpoint, backends, fetch=fetch)
 
 
-def _read_task(config: ModelConfig, checkpoint: Checkpoint) -> PoolingSettings | None:
-    """None for a model that generates. Refuses a setting that is for other tasks."""
-    settings = read_pooling(checkpoint, config)
-    task = settings.task if settings else "generate"
-    if settings and (unused := sorted(_GENERATION_ONLY & config.model_fields_set)):
+def check_settings(config: ModelConfig, task: Task) -> None:
+    """Refuses a setting that is for other tasks, and a price that would make output free by omission."""
+    if task != "generate" and (unused := sorted(_GENERATION_ONLY & config.model_fields_set)):
         raise SetupError(
             f"{config.name}: {unused[0]} is a setting of models that generate, and this one's task is "
             f"{task}: remove it"
@@ -86,16 +92,18 @@ def _read_task(config: ModelConfig, checkpoint: Checkpoint) -> PoolingSettings |
             raise SetupError(
                 f"{config.name}: {key} is not a setting of a model whose task is {task}: remove it"
             )
-    return settings
+    if task == "generate" and config.price and config.price.output is None:
+        raise SetupError(f"{config.name} generates, so its price needs an output: write 0 if that is free")
 
 
 def _load_hosted(config: ModelConfig, provider: ProviderConfig, backends: BackendOpener) -> ServedModel:
-    backend = backends.provider(config)
+    check_settings(config, provider.task)
     if provider.task == "embed":
         return HostedEmbedder(
-            config=config, revision=provider.model, backend=cast(EmbeddingProvider, backend)
+            config=config, revision=provider.model, backend=cast(EmbeddingProvider, backends.provider(config))
         )
     prefixes = [message_prefix(prefix) for prefix in config.shared_prefixes]
+    backend = backends.provider(config)
     check_file(config, prefixes, backend.capacity)
     return HostedChat(
         config=config, revision=provider.model, backend=cast(ChatProvider, backend), prefixes=prefixes

@@ -1,6 +1,10 @@
-"""What an operator can do to the store, once, for the commands and the admin API. Every call blocks."""
+"""What an operator can do to the store, once, for the commands, the admin API and the console.
+
+Every call blocks.
+"""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,10 +13,13 @@ from partywall.config.models import ModelConfig
 from partywall.serving.allowances import allowance_warnings, retained_tokens
 from partywall.tenancy import erasure
 from partywall.tenancy.alerts import read_alerts
+from partywall.tenancy.budgets import Balance, read_balances
 from partywall.tenancy.keys import KeyKind, id_of
+from partywall.tenancy.periods import Span
 from partywall.tenancy.reports import read_reports
 from partywall.tenancy.store import Store
-from partywall.tenancy.usage import Period, UsageReport
+from partywall.tenancy.tenants import Tenant
+from partywall.tenancy.usage import Period, Sums, UsageReport, totals
 
 if TYPE_CHECKING:
     from partywall.serving.prefixes.operations import PrefixOperations
@@ -69,7 +76,32 @@ class Operations:
     def set_tenant(self, name: str, settings: Mapping[str, Any]) -> Record:
         return self._store.set_tenant(name, **settings).describe()
 
-    def allowance_warnings(self) -> list[str]:
+    def warnings(self, tenant: str) -> list[str]:
+        """About its settings, and about all tenants' allowances."""
+        return self._model_warnings(self._store.tenant(tenant)) + self._allowance_warnings()
+
+    def _model_warnings(self, tenant: Tenant) -> list[str]:
+        """Models are known from the file and from the latest servers. With neither, nothing can be said."""
+        servers, allowed = read_reports(self._store).latest.values(), tenant.settings.models
+        known = [(model, report.is_priced) for models in servers for model, report in models.items()]
+        known += [(config.name, config.price is not None) for config in self._models]
+        names = sorted({name for name, _ in known})
+        warnings = [
+            f"no model is named {name}; there are {', '.join(names)}"
+            for name in allowed or ()
+            if names and name not in names
+        ]
+        unpriced = {
+            name for name, is_priced in known if not is_priced and (allowed is None or name in allowed)
+        }
+        if unpriced and tenant.settings.budget is not None:
+            warnings.append(
+                f"{tenant.name} has a budget, so it is refused the models that have no price: "
+                + ", ".join(sorted(unpriced))
+            )
+        return warnings
+
+    def _allowance_warnings(self) -> list[str]:
         """A pool is known from its last server, or from the file."""
         if not self._store.has_set_allowances():
             return []
@@ -107,10 +139,36 @@ class Operations:
         return self._store.revoke_key(key_or_id).describe(time.time())
 
     def usage(
-        self, tenant: str | None, *, since: float | None, until: float | None, by: Period | Literal["request"]
+        self,
+        tenant: str | None,
+        *,
+        since: float | None,
+        until: float | None,
+        by: Period | Literal["request"],
+        after: Sequence[str] = (),
     ) -> UsageTable:
         report = UsageReport(self._store, tenant, since, until)
-        return UsageTable(report.columns(by), report.requests() if by == "request" else report.totals(by))
+        return UsageTable(
+            report.columns(by), report.requests() if by == "request" else report.totals(by, after)
+        )
+
+    def sums_by_tenant(self, since: float, until: float) -> defaultdict[str, Sums]:
+        with self._store.database.read() as connection:
+            return totals.sums_by_tenant(connection, since, until)
+
+    def timeline(
+        self, tenant: str | None, *, since: float, span: Span
+    ) -> tuple[defaultdict[str, Sums], Sums]:
+        with self._store.database.read() as connection:
+            return totals.timeline(connection, since, span, tenant)
+
+    def budgets(self, tenant: str | None) -> list[Record]:
+        balances = self.balances(self._store.tenants() if tenant is None else [self._store.tenant(tenant)])
+        return [{"tenant": name, **balances[name].describe()} for name in sorted(balances)]
+
+    def balances(self, tenants: Iterable[Tenant]) -> dict[str, Balance]:
+        with self._store.database.read() as connection:
+            return read_balances(connection, tenants, time.time())
 
     def alerts(self, tenant: str | None, *, since: float | None, limit: int) -> list[Record]:
         return read_alerts(self._store, tenant, since, limit)

@@ -8,6 +8,7 @@ from partywall.serving.completions import Completions
 from partywall.serving.gate import Gate
 from partywall.serving.kept import KeptResponses
 from partywall.serving.pooling import PoolingService
+from partywall.serving.statements import Statements
 from partywall.serving.tokenizing import Tokenizing
 from partywall.tenancy.service import Tenancy
 
@@ -22,4 +23,5 @@ class Serving:
         self.completions = Completions(catalog, gate)
         self.pooling = PoolingService(catalog, gate)
         self.tokenizing = Tokenizing(gate)
+        self.statements = Statements(tenancy)
         self.kept = partial(KeptResponses, tenancy.shelf)

@@ -1,13 +1,15 @@
 """A copy of the server's state, taken on the event loop so that a thread can render it."""
 
 import asyncio
+import time
 from collections import Counter
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
-from partywall.core.backend import Backend, Load
-from partywall.serving.catalog import Catalog
+from partywall.config.models import ModelConfig
+from partywall.core.backend import Load, Verified
+from partywall.serving.catalog import Catalog, ServedModel
 from partywall.serving.replicas import describe_replicas
 from partywall.tenancy.service import Tenancy
 from partywall.tenancy.tenants import Tenant
@@ -16,14 +18,16 @@ from partywall.tenancy.traffic import Served
 
 @dataclass(frozen=True, slots=True)
 class ModelState:
+    config: ModelConfig
     ready: bool
     promises: frozenset[str]
+    verified_at: float | None  # of the tests that its promises rest on, if it runs elsewhere
+    seen_at: float
     load: Load
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    since: float
     models: dict[str, ModelState]
     replicas: list[dict[str, Any]]
     tenants: list[Tenant]
@@ -36,13 +40,11 @@ class Snapshot:
 
     @classmethod
     async def take(cls, tenancy: Tenancy, catalog: Catalog) -> Self:
-        backends = {model.name: model.backend for model in catalog}
         # Together, since each waits for the engine's step to end.
-        models = await asyncio.gather(*map(_state_of, backends.values()))
+        models = await asyncio.gather(*map(_state_of, catalog))
         traffic = tenancy.traffic
         return cls(
-            traffic.since,
-            dict(zip(backends, models, strict=True)),
+            {model.config.name: model for model in models},
             describe_replicas(catalog),
             [tenant for tenant in tenancy.directory.tenants.values() if tenant.status != "erased"],
             {key: copy(served) for key, served in traffic.served.items()},
@@ -54,5 +56,13 @@ class Snapshot:
         )
 
 
-async def _state_of(backend: Backend) -> ModelState:
-    return ModelState(backend.ready, backend.promises, await backend.load())
+async def _state_of(model: ServedModel) -> ModelState:
+    backend = model.backend
+    return ModelState(
+        config=model.config,
+        ready=backend.ready,
+        promises=backend.promises,
+        verified_at=backend.verified_at if isinstance(backend, Verified) else None,
+        seen_at=time.time(),
+        load=await backend.load(),
+    )

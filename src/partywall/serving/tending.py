@@ -4,14 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence, Set
-from contextlib import suppress
 from pathlib import Path
 
 from partywall.core.backend import Replicated, Spills
 from partywall.core.errors import SetupError, Unavailable
 from partywall.core.scope import TenantPolicy
+from partywall.core.waiting import wait_at_most
 from partywall.serving.allowances import allowance_warnings, retained_tokens
 from partywall.serving.catalog import HostedChat, ServedGenerator, ServedModel
+from partywall.serving.loading import check_started
 from partywall.serving.prefixes.finding import rendering_settings
 from partywall.serving.prefixes.keeper import PrefixKeeper
 from partywall.serving.prefixes.room import Ruler
@@ -33,6 +34,7 @@ class Tender:
     ) -> None:
         self.model = model
         self.due = asyncio.Event()
+        self.is_retiring = False  # it has left the catalog
         self.prefixes: PrefixKeeper | None = None
         if isinstance(model, ServedGenerator | HostedChat):
             self.prefixes = PrefixKeeper(Ruler(model), erased, tenancy.alert)
@@ -46,10 +48,12 @@ class Tender:
         self._warned: Set[str] = set()
         self._report: ModelReport | None = None
         self._report_due = 0.0
+        self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Its backend has started."""
         model, directory = self.model, self._tenancy.directory
+        await model.backend.start()
+        check_started(model)
         await self.tell_tenants(directory.policies())
         if self.prefixes:
             await self.prefixes.start(directory.prefixes)
@@ -62,9 +66,30 @@ class Tender:
             if load.disk and load.disk.capacity:
                 self._spaces["disk_tokens"] = load.disk.capacity
             self._warn_of_allowances()
-        # A tenant may come or be erased during either wait, so the last look is one that didn't wait.
-        while await self.tell_prefixes() | await self.tell_tenants(directory.policies()):
+        while await self.tell_prefixes():
             pass
+
+    def tend(self, tasks: asyncio.TaskGroup, on_tended: Callable[[], None]) -> None:
+        if self._task is None:
+            self.due.set()
+            self._task = tasks.create_task(self._run(on_tended))
+
+    def amend(self, model: ServedModel) -> None:
+        self.model = model
+        if self.prefixes and isinstance(model, ServedGenerator | HostedChat):
+            self.prefixes.ruler.model = model
+
+    async def close(self) -> None:
+        if self._task:  # a backend that is closed would never finish a prefix
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        if self._disk and self.is_retiring:
+            self._disk.give_up_disk()
+        await self.model.backend.close()
+
+    async def fit_disk(self) -> None:
+        if self._disk and "disk_tokens" in self._spaces:
+            self._spaces = self._spaces | {"disk_tokens": await self._disk.fit_disk()}
 
     async def erase_disk(self, tenant: str) -> dict[str, bool]:
         """Whether its pages are gone, by the model's name. Empty if it keeps none on disk."""
@@ -88,18 +113,9 @@ class Tender:
         self._prefix_revision = revision
         return changed
 
-    async def run(self, on_tended: Callable[[], None]) -> None:
-        """Runs for ever."""
-        while True:
-            await wait_until_due(self.due)
-            try:
-                await self.tell_prefixes()
-                on_tended()
-                await self.report()
-            except (SetupError, Unavailable) as error:
-                log.error("%s", error)
-
     async def report(self) -> None:
+        if self.is_retiring:
+            return
         model, prefixes, store = self.model, self.prefixes, self._tenancy.store
         report = ModelReport(
             task=model.task,
@@ -113,10 +129,21 @@ class Tender:
             unconfirmed_replicas=self._unconfirmed_replicas(),
             spaces=self._spaces,
             has_disk=self._disk is not None,
+            is_priced=model.config.price is not None,
         )
         if report != self._report or time.monotonic() >= self._report_due:
             await store.in_thread(write_report, store, self._tenancy.journal.server, model.name, report)
             self._report, self._report_due = report, time.monotonic() + REPORT_SECONDS
+
+    async def _run(self, on_tended: Callable[[], None]) -> None:
+        while True:
+            await wait_until_due(self.due)
+            try:
+                await self.tell_prefixes()
+                on_tended()
+                await self.report()
+            except (SetupError, Unavailable) as error:
+                log.error("%s", error)
 
     def _unconfirmed_replicas(self) -> list[str]:
         """Without the secret, no replica was ever told of a stored prefix."""
@@ -133,7 +160,5 @@ class Tender:
 
 
 async def wait_until_due(due: asyncio.Event) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(TENDING_SECONDS):
-            await due.wait()
+    await wait_at_most(due, TENDING_SECONDS)
     due.clear()

@@ -1,42 +1,48 @@
 """Keeps the catalog and its backends in step with the store and the calendar."""
 
 import asyncio
+import gc
 import logging
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
 from math import inf
 from pathlib import Path
+from typing import Protocol
 
+from partywall.core.backend import Backend
 from partywall.core.errors import SetupError, Unavailable
 from partywall.serving.catalog import Catalog, ServedModel
 from partywall.serving.prefixes.keeper import PrefixKeeper
 from partywall.serving.tending import Tender, wait_until_due
 from partywall.tenancy import erasure, reports
-from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.service import Tenancy
 
 log = logging.getLogger(__name__)
+
+RETIREMENT_SECONDS = 600  # for the requests on a model that was replaced or removed
+
+
+class OpenRequests(Protocol):
+    def end_disallowed(self) -> Counter[str]:
+        """End those of revoked keys and of stopped tenants. Returns how many, by tenant."""
+
+    async def finish_on(self, backend: Backend, seconds: float) -> None:
+        """Wait for those that may have found a backend before it left the catalog, and end the rest."""
 
 
 class Upkeep:
     """Adds and removes models, and tells each of allowances, erasures and shared prefixes."""
 
     def __init__(
-        self,
-        tenancy: Tenancy,
-        catalog: Catalog,
-        end_disallowed: Callable[[], Counter[str]],
-        config_file: Path | None = None,
+        self, tenancy: Tenancy, catalog: Catalog, requests: OpenRequests, config_file: Path | None = None
     ) -> None:
-        """`end_disallowed` ends the requests of revoked keys and stopped tenants, and counts them."""
         self._tenancy = tenancy
         self._catalog = catalog
-        self._end_disallowed = end_disallowed
+        self._requests = requests
         self._config_file = config_file
         self._tenders: dict[str, Tender] = {}  # of the models in the catalog
         self._tasks: asyncio.TaskGroup | None = None  # while it runs
-        self._tending: dict[Tender, asyncio.Task[None]] = {}
+        self._retiring: list[Tender] = []
+        self._to_withdraw: set[str] = set()  # models that the store may still say are here
         self._erased = self._erased_now()
         self._response_ttls = self._response_ttls_now()  # as they were last applied
         self._unconfirmed: dict[str, erasure.ServerReport] = {}
@@ -55,7 +61,7 @@ class Upkeep:
         await store.in_thread(reports.forget_stopped, store)
         for tender in self._tenders.values():
             await tender.tell_prefixes()
-            await tender.report()
+        await self.report()
         for prefix in directory.prefixes:
             if prefix.model not in self._tenders or not self._tenders[prefix.model].prefixes:
                 log.warning(
@@ -74,46 +80,80 @@ class Upkeep:
         finally:
             self._tasks = None
 
-    async def add(self, model: ServedModel) -> None:
-        """Tenants see it only once it is ready. It takes the place of any model of its name."""
-        await model.backend.start()
-        tender = Tender(model, self._tenancy, self._erased, self._config_file)
+    async def add(self, *models: ServedModel) -> None:
+        """All or none: tenants see them only once all are ready. Each replaces any of its name."""
+        tenders = [Tender(model, self._tenancy, self._erased, self._config_file) for model in models]
         try:
-            await tender.start()
+            for tender in tenders:
+                log.info("starting %s", tender.model.name)
+                await tender.start()
+            # A tenant may come or be erased during any wait, so the last look is one that didn't wait.
+            while any([await tender.tell_tenants(self._tenancy.directory.policies()) for tender in tenders]):
+                pass
         except BaseException:
-            await self._close(tender)
+            for tender in tenders:
+                await tender.close()
             raise
-        replaced, self._tenders[model.name] = self._tenders.get(model.name), tender
-        self._catalog.put(model)
-        if replaced:
-            await self._close(replaced)
-        if self._tasks:  # or `start` and `run` will
-            with suppress(StoreUnavailable):
-                await tender.report()
+        for tender in tenders:
+            if replaced := self._tenders.get(tender.model.name):
+                self._retire(replaced)
+            self._tenders[tender.model.name] = tender
+            self._catalog.put(tender.model)
             self._tend(tender)
+        for tender in list(self._tenders.values()):
+            await tender.fit_disk()
 
-    async def remove(self, name: str) -> None:
-        """The model's running requests fail."""
+    def amend(self, model: ServedModel) -> None:
+        """It has the backend of the model of its name, and other settings."""
+        self._tenders[model.name].amend(model)
+        self._catalog.put(model)
+
+    def remove(self, name: str) -> None:
         self._catalog.remove(name)
-        await self._close(self._tenders.pop(name))
-        if self._tasks:  # or the server is stopping, and commands will need its last report
-            store = self._tenancy.store
-            await store.in_thread(reports.withdraw_report, store, self._tenancy.journal.server, name)
+        self._retire(self._tenders.pop(name))
+        self._to_withdraw.add(name)
+
+    async def report(self) -> None:
+        """Brings what the store says of this server's models up to date."""
+        for tender in list(self._tenders.values()):
+            await tender.report()
+        await self._withdraw_reports()
+
+    async def close(self) -> None:
+        """The reports stay, since commands will need them."""
+        await asyncio.gather(*(tender.close() for tender in self._all_tenders()))
+
+    def _all_tenders(self) -> list[Tender]:
+        return [*self._retiring, *self._tenders.values()]
 
     def _tend(self, tender: Tender) -> None:
-        if self._tasks and tender not in self._tending:
-            tender.due.set()
-            self._tending[tender] = self._tasks.create_task(tender.run(self._confirming_due.set))
+        if self._tasks:  # or `run` will
+            tender.tend(self._tasks, self._confirming_due.set)
 
-    async def _close(self, tender: Tender) -> None:
-        if task := self._tending.pop(tender, None):  # a backend that is closed would never finish a prefix
-            task.cancel()
-            await asyncio.wait([task])
-        await tender.model.backend.close()
+    def _retire(self, tender: Tender) -> None:
+        """Its requests run to their end, and until then it still hears of erasures."""
+
+        async def finish() -> None:
+            await self._requests.finish_on(tender.model.backend, RETIREMENT_SECONDS)
+            await tender.close()
+            self._retiring.remove(tender)
+            log.info("unloaded %s", tender.model.name)
+
+        tender.is_retiring = True
+        self._retiring.append(tender)
+        if self._tasks:  # or the server is stopping, and `close` will
+            self._tasks.create_task(finish()).add_done_callback(_free_memory)
+
+    async def _withdraw_reports(self) -> None:
+        store = self._tenancy.store
+        for name in list(self._to_withdraw):
+            if name not in self._tenders:
+                await store.in_thread(reports.withdraw_report, store, self._tenancy.journal.server, name)
+            self._to_withdraw.discard(name)
 
     async def _on_change(self) -> None:
-        ended, models = self._end_disallowed(), list(self._catalog)
-        configs, found = [model.config for model in models], {}
+        ended, models = self._requests.end_disallowed(), [tender.model for tender in self._all_tenders()]
+        configs, found = [model.config for model in self._catalog], {}
         for name in self._erased_now() - self._erased:  # before any wait, in which the prefixes might go
             self._erased.add(name)
             dropped = {model: keeper.orphans(name) for model, keeper in self.keepers().items()}
@@ -125,31 +165,36 @@ class Upkeep:
             self._unconfirmed[name] = erasure.ServerReport(ended[name], zeroed, dropped, entries)
             self._confirming_due.set()
         policies = self._tenancy.directory.policies()
-        await asyncio.gather(*(tender.tell_tenants(policies) for tender in self._tenders.values()))
-        for tender in self._tenders.values():
+        await asyncio.gather(*(tender.tell_tenants(policies) for tender in self._all_tenders()))
+        for tender in self._all_tenders():
             tender.due.set()
 
     async def _confirm(self) -> None:
-        store = self._tenancy.store
         while True:
             await wait_until_due(self._confirming_due)
-            # A tenant is erased from this server only when the prefixes that were its alone are gone too.
-            keepers = self.keepers().values()
-            erased = [name for name in self._unconfirmed if not any(each.orphans(name) for each in keepers)]
-            try:
-                if erased:
-                    await store.in_thread(store.finish_erasures)
-                await asyncio.gather(*map(self._erase_disks, erased))
-                for name in erased:
-                    await self._confirm_erasure(name, self._unconfirmed[name])
-                await self._apply_response_ttls()
-            except (SetupError, Unavailable) as error:
-                log.error("%s", error)
+            await self._confirm_what_is_done()
+
+    async def _confirm_what_is_done(self) -> None:
+        store = self._tenancy.store
+        # A tenant is erased from this server only when the prefixes that were its alone are gone too.
+        keepers = [tender.prefixes for tender in self._all_tenders() if tender.prefixes]
+        erased = [name for name in self._unconfirmed if not any(each.orphans(name) for each in keepers)]
+        try:
+            if erased:
+                await store.in_thread(store.finish_erasures)
+            await asyncio.gather(*map(self._erase_disks, erased))
+            for name in erased:
+                await self._confirm_erasure(name, self._unconfirmed[name])
+            await self._apply_response_ttls()
+            await self._withdraw_reports()
+        except (SetupError, Unavailable) as error:
+            log.error("%s", error)
 
     async def _erase_disks(self, name: str) -> None:
         """A disk can be slow, so this is not done where it would hold up the revoking of a key."""
         disk = self._unconfirmed[name].disk
-        tenders = [tender for model, tender in self._tenders.items() if not disk.get(model)]
+        latest = {tender.model.name: tender for tender in self._all_tenders()}  # which has that name's folder
+        tenders = [tender for model, tender in latest.items() if not disk.get(model)]
         for destroyed in await asyncio.gather(*(tender.erase_disk(name) for tender in tenders)):
             disk |= destroyed
 
@@ -176,3 +221,10 @@ class Upkeep:
 
     def _erased_now(self) -> set[str]:
         return {name for name, tenant in self._tenancy.directory.tenants.items() if tenant.status == "erased"}
+
+
+def _free_memory(_: object) -> None:
+    """A model's parts refer to each other, and start-up may have frozen them."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()

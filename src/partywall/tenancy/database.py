@@ -36,6 +36,7 @@ from partywall.tenancy.schema import ADDITIONS_HEAD, HEAD
 FILE_NAME = "partywall.db"
 TIMEOUT = 5  # seconds to wait for a lock or a connection
 
+_CHECKPOINT_ATTEMPTS = 20
 _MIGRATION_LOCK = int.from_bytes(b"partywal")
 # By the table that holds a history's version: the folder of its migrations, and the last of them.
 _HISTORIES = {"alembic_version": ("versions", HEAD), "alembic_additions": ("additions", ADDITIONS_HEAD)}
@@ -50,17 +51,25 @@ class StoreUnavailable(SetupError):
 class Database:
     """Safe to use from several threads and processes. Every call blocks."""
 
-    def __init__(self, data_dir: Path, url: str | None) -> None:
+    def __init__(self, data_dir: Path, url: str | None, *, may_create: bool = True) -> None:
         self.is_sqlite = url is None
+        if self.is_sqlite and not (may_create or os.path.lexists(data_dir / FILE_NAME)):
+            raise _no_store(f"{data_dir}: name the server's with --data-dir or --config")
         self._engine = _sqlite(data_dir) if url is None else _postgresql(url)
+        self._files: _OpenFiles | None = None
         self.location = str(data_dir / FILE_NAME) if url is None else _without_credentials(self._engine.url)
         try:
-            self._migrate()
+            self._migrate(may_create)
+            if self.is_sqlite:
+                with self._explained():
+                    self._files = _OpenFiles(self._engine)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
+        if self._files:
+            self._files.close()
         self._engine.dispose()
 
     @contextmanager
@@ -106,12 +115,26 @@ class Database:
             connection.execute(table.delete())
             if rows:
                 connection.execute(table.insert(), rows)
-        with self.read() as connection:
-            return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one().busy
+        for _ in range(_CHECKPOINT_ATTEMPTS):
+            if self._checkpoint():
+                return True
+            time.sleep(0.1)
+        return False
 
-    def _migrate(self) -> None:
+    def _checkpoint(self) -> bool:
+        """It would wait for every reader with the write lock held, so it is told not to wait."""
+        with self.read() as connection:
+            connection.exec_driver_sql("PRAGMA busy_timeout = 0")
+            try:
+                return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one().busy
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout = {TIMEOUT * 1000}")
+
+    def _migrate(self, may_create: bool) -> None:
         with self.read() as connection:
             versions = {table: _version(connection, table) for table in _HISTORIES}
+        if not (versions["alembic_version"] or may_create):
+            raise _no_store(self.location)
         if versions["alembic_version"] > HEAD:
             raise SetupError(f"the store {self.location} was written by a newer partywall; upgrade this one")
         behind = {table: folder for table, (folder, head) in _HISTORIES.items() if versions[table] < head}
@@ -132,12 +155,43 @@ class Database:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        if self._files and not self._files.are_in_place:
+            raise StoreUnavailable(
+                f"the store {self.location} was deleted, moved or replaced; put it back, or restart"
+            )
         try:
             yield
         except exc.DBAPIError as error:
             raise StoreUnavailable(f"the store {self.location} {_explain(error.orig)}") from None
         except exc.TimeoutError:
             raise StoreUnavailable(f"the store {self.location} has no free connection; try again") from None
+
+
+class _OpenFiles:
+    """SQLite goes on using files that were deleted, where no command can reach them and no write lasts."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._connection = engine.connect()  # the write-ahead log lasts for as long as one is open
+        self._connection.exec_driver_sql("PRAGMA schema_version").all()
+        self._paths = [f"{engine.url.database}{suffix}" for suffix in ("", "-wal", "-shm")]
+        self._inodes = self._inodes_now()
+
+    @property
+    def are_in_place(self) -> bool:
+        return self._inodes_now() == self._inodes
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _inodes_now(self) -> list[int] | None:
+        try:
+            return [Path(path).stat().st_ino for path in self._paths]
+        except OSError:
+            return None
+
+
+def _no_store(where: str) -> SetupError:
+    return SetupError(f"there is no store in {where}. `partywall serve` and `partywall tenant add` make one")
 
 
 def as_dict(row: Row[Any]) -> dict[str, Any]:

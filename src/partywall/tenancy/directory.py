@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 
 from partywall.core.errors import Forbidden, Unauthenticated
-from partywall.core.scope import Narrowing, Scope, TenantPolicy, derive_scope
+from partywall.core.scope import EndUser, TenantPolicy
+from partywall.core.waiting import wait_at_most
+from partywall.tenancy.callers import Caller
+from partywall.tenancy.clock import RotationClock
 from partywall.tenancy.health import StoreHealth
 from partywall.tenancy.keys import Key, digest_of
 from partywall.tenancy.prefixes import StoredPrefix
@@ -18,32 +19,11 @@ POLL_INTERVAL = 0.25
 MIN_POLL_INTERVAL = 0.02
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
-    """The tenant that a request's credential stands for."""
-
-    tenant: Tenant
-    key: Key
-
-    @property
-    def policy(self) -> TenantPolicy:
-        return self.tenant.policy
-
-    def may_use(self, model_name: str) -> bool:
-        allowed = self.tenant.settings.models
-        return allowed is None or model_name in allowed
-
-    def scope(self, model: str, narrowing: Narrowing) -> Scope:
-        """`model` names the model and its revision."""
-        tenant = self.tenant
-        epoch = tenant.epoch_at(time.time())
-        return derive_scope(tenant.policy, tenant.secret, epoch=epoch, model=model, narrowing=narrowing)
-
-
 class Directory:
     def __init__(self, store: Store, health: StoreHealth | None = None) -> None:
         self._store = store
         self._health = health or StoreHealth()
+        self.clock = RotationClock()
         self._revision = 0
         self._tenants: dict[str, Tenant] = {}
         self._keys: dict[bytes, Key] = {}
@@ -72,9 +52,11 @@ class Directory:
                 raise Forbidden("A service key must name a tenant in the x-partywall-tenant header.")
         elif known.kind != "tenant":
             raise Unauthenticated("This key is for the admin port.")
-        elif acting_for not in (None, known.tenant):
-            raise Forbidden("Only a service key may name another tenant in x-partywall-tenant.")
-        return Caller(self._living(known.tenant or acting_for or ""), known)
+        return self._caller(known.tenant or acting_for or "", acting_for, key=known)
+
+    def sign_in(self, tenant: str, user: EndUser, acting_for: str | None) -> Caller:
+        """Whom a token stands for, once it is verified."""
+        return self._caller(tenant, acting_for, user=user)
 
     def authenticate_operator(self, key: str) -> Key:
         known = self._valid(digest_of(key))
@@ -86,9 +68,10 @@ class Directory:
         """Raise if the caller's tenant is suspended or erased, or its key revoked."""
         if self._living(caller.tenant.name).status == "suspended":
             raise Forbidden("This tenant is suspended.", code="tenant_suspended")
-        key = self._keys.get(caller.key.digest)
-        if key is None or key.revoked_at is not None:
-            raise Unauthenticated("The API key was revoked.")
+        if caller.key:
+            key = self._keys.get(caller.key.digest)
+            if key is None or key.revoked_at is not None:
+                raise Unauthenticated("The API key was revoked.")
 
     def take_used_keys(self) -> set[str]:
         """The ids of the keys used since this was last called."""
@@ -99,7 +82,7 @@ class Directory:
         """Runs for ever. No further change is read while `on_change` runs."""
         while True:
             await asyncio.sleep(MIN_POLL_INTERVAL)
-            await _wait(self._hurry, POLL_INTERVAL)
+            await wait_at_most(self._hurry, POLL_INTERVAL)
             self._hurry.clear()
             this_poll, self._next_poll = self._next_poll, asyncio.Event()
             if await self.refresh():
@@ -118,7 +101,7 @@ class Directory:
     async def catch_up(self) -> None:
         """Wait, for a second at most, to learn of every change made before this call."""
         self._hurry.set()
-        await _wait(self._next_poll, 1)
+        await wait_at_most(self._next_poll, 1)
 
     def _apply(self, changes: Changes) -> None:
         if changes.revision < self._revision:
@@ -131,6 +114,14 @@ class Directory:
         unchanged = changes.prefix_names - {prefix.name for prefix in changes.prefixes}
         self.prefixes = (*(each for each in self.prefixes if each.name in unchanged), *changes.prefixes)
         self.prefix_revision = changes.prefix_revision or self.prefix_revision
+
+    def _caller(
+        self, name: str, acting_for: str | None, *, key: Key | None = None, user: EndUser | None = None
+    ) -> Caller:
+        if acting_for not in (None, name):
+            raise Forbidden("Only a service key may name another tenant in x-partywall-tenant.")
+        tenant = self._living(name)
+        return Caller(tenant=tenant, epoch=tenant.epoch_at(self.clock.now()), key=key, user=user)
 
     def _valid(self, digest: bytes) -> Key:
         key = self._keys.get(digest)
@@ -148,9 +139,3 @@ class Directory:
         if tenant is None or tenant.status == "erased":
             raise Forbidden("There is no such tenant.", code="unknown_tenant")
         return tenant
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

@@ -37,6 +37,21 @@ class Receipt:
     kept: list[str]
     config_entries: list[str]
 
+    @property
+    def headline(self) -> str:
+        return f"Tenant {self.tenant} is erased." + (
+            "" if self.confirmed else " Not every server has confirmed."
+        )
+
+    @property
+    def sections(self) -> dict[str, list[str]]:
+        return {
+            "Erased": self.erased,
+            "Only made unreachable": self.unreachable,
+            "Kept": self.kept,
+            "To do in the config file": self.config_entries,
+        }
+
 
 def erase(store: Store, name: str, models: Sequence[ModelConfig], wait: float = DEFAULT_WAIT) -> Receipt:
     """Blocks for up to `wait` seconds. For a tenant already erased, it gives the receipt as of now."""

@@ -15,6 +15,12 @@ log = logging.getLogger(__name__)
 HUNG_AFTER = 2 * TIMEOUT  # a frozen database server gives no error at all
 
 
+def store_unavailable() -> Unavailable:
+    """As a tenant is told it."""
+    message = "The server can't use its store of keys and usage. Try again shortly."
+    return Unavailable(message, retry_after=5, code=StoreUnavailable.code)
+
+
 class StoreHealth:
     """A server that can't read misses revocations, and one that can't write serves for free.
 
@@ -32,8 +38,7 @@ class StoreHealth:
 
     def check(self) -> None:
         if not self.ok:
-            message = "The server can't use its store of keys and usage. Try again shortly."
-            raise Unavailable(message, retry_after=5, code="store_unavailable")
+            raise store_unavailable()
 
     @contextmanager
     def attempt(self, access: Literal["read", "write"]) -> Iterator[None]:

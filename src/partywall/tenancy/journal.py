@@ -7,13 +7,18 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from partywall.core.waiting import wait_at_most
 from partywall.tenancy.alerts import AlertRecord, write_alerts
+from partywall.tenancy.budgets import Ledger
+from partywall.tenancy.clock import latest_time, note_time
 from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.directory import Directory
 from partywall.tenancy.health import StoreHealth
 from partywall.tenancy.leases import Leases, Tenure
+from partywall.tenancy.periods import period_around
 from partywall.tenancy.store import SERVER_LEASE, Store
 from partywall.tenancy.usage import UsageRecord, write_usage
 
@@ -28,16 +33,26 @@ MAX_BATCH = 20_000
 class Journal:
     """What can't be written is kept and tried again. StoreHealth bounds it, by refusing new requests."""
 
-    def __init__(self, store: Store, directory: Directory, health: StoreHealth) -> None:
+    def __init__(
+        self,
+        store: Store,
+        directory: Directory,
+        health: StoreHealth,
+        raise_alert: Callable[[AlertRecord], None],
+    ) -> None:
         self._store = store
         self._directory = directory
         self._health = health
+        self._raise_alert = raise_alert
         self._usage: list[UsageRecord] = []
         self._alerts: list[AlertRecord] = []
         self._used_keys: set[str] = set()
+        self._quiet_until: dict[str, float] = {}  # by the name of a budget's alert
         self._last_heartbeat = -math.inf
         self._flushing = asyncio.Lock()
+        self._due = asyncio.Event()
         self.server = f"{SERVER_LEASE}{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
+        self.ledger = Ledger(self.server, self._due.set)
         self._leases = Leases(store, SERVER_TTL)
         self._tenures: list[Tenure] = []
 
@@ -55,28 +70,17 @@ class Journal:
         """Say that this server is running, so that an erasure waits for it."""
         if tenure := await self._store.in_thread(self._leases.acquire, self.server):
             self._tenures.append(tenure)
+        await self._store.in_thread(self._beat)
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(FLUSH_INTERVAL)
-            await asyncio.shield(self.flush())
+            await wait_at_most(self._due, FLUSH_INTERVAL)
+            self._due.clear()
+            await self.flush()
 
     async def flush(self) -> None:
-        async with self._flushing:
-            beat = time.monotonic() - self._last_heartbeat >= HEARTBEAT_INTERVAL
-            if not (beat or self._usage or self._alerts):
-                return
-            with self._health.attempt("write"):
-                for _ in range(0, len(self._usage), MAX_BATCH):
-                    records = self._usage[:MAX_BATCH]
-                    await self._store.in_thread(write_usage, self._store, records)
-                    del self._usage[: len(records)]
-                if alerts := self._alerts[:]:
-                    await self._store.in_thread(write_alerts, self._store, alerts)
-                    del self._alerts[: len(alerts)]
-                if beat:
-                    self._used_keys |= self._directory.take_used_keys()
-                    await self._store.in_thread(self._beat)
+        """A thread can't be cancelled, so neither is the flush that has to learn what it wrote."""
+        await asyncio.shield(self._flush())
 
     async def close(self) -> None:
         self._last_heartbeat = -math.inf if self._tenures else math.inf
@@ -87,8 +91,55 @@ class Journal:
             with suppress(StoreUnavailable):
                 await self._store.in_thread(self._leases.release, self._tenures)
 
+    async def _flush(self) -> None:
+        async with self._flushing:
+            beat = time.monotonic() - self._last_heartbeat >= HEARTBEAT_INTERVAL
+            if not (beat or self._usage or self._alerts or self.ledger.has_work):
+                return
+            with self._health.attempt("write"):
+                await self._post()
+                if alerts := self._alerts[:]:
+                    await self._store.in_thread(write_alerts, self._store, alerts)
+                    del self._alerts[: len(alerts)]
+                if beat:
+                    self._used_keys |= self._directory.take_used_keys()
+                    await self._store.in_thread(self._beat)
+
+    async def _post(self) -> None:
+        """The ledger goes with the last of the records, since it gives back what they reserved."""
+        while len(self._usage) > MAX_BATCH:
+            await self._store.in_thread(self._write_usage, self._usage[:MAX_BATCH])
+            del self._usage[:MAX_BATCH]
+        if not (self._usage or self.ledger.has_work):
+            return
+        records = self._usage[:]
+        with self.ledger.posting() as posting:
+            await self._store.in_thread(posting.write, self._store.database, records)
+            del self._usage[: len(records)]
+        for (tenant, kind), alert in posting.alerts.items():
+            name = f"alert/{kind}/{tenant}/{posting.tenants[tenant].settings.budget}"
+            if await self._is_first_today(name):
+                self._raise_alert(alert)
+
+    async def _is_first_today(self, name: str) -> bool:
+        """Among all servers."""
+        now = time.time()
+        if now < self._quiet_until.get(name, 0):
+            return False
+        _, midnight = period_around(now, "day")
+        tenure = await self._store.in_thread(Leases(self._store, midnight - now).acquire, name)
+        self._quiet_until[name] = midnight
+        return tenure is not None
+
+    def _write_usage(self, records: Sequence[UsageRecord]) -> None:
+        with self._store.database.write() as connection:
+            write_usage(self._store.database, connection, records)
+
     def _beat(self) -> None:
         self._leases.renew(self._tenures)
+        with self._store.database.write() as connection:
+            self._directory.clock.advance_to(latest_time(connection, 0))
+            note_time(connection, self._directory.clock.now())
         if self._used_keys:
             self._store.note_uses(self._used_keys)
             self._used_keys.clear()

@@ -44,6 +44,7 @@ class ModelReport(BaseModel):
     unconfirmed_replicas: list[str] = []  # but for these, which may still have older prefixes
     spaces: dict[str, int] = {}  # the tokens that `cache_tokens` and `disk_tokens` divide, where they do
     has_disk: bool = False
+    is_priced: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from sqlalchemy import JSON, BigInteger, Column, Double, Index, Integer, LargeBi
 # There are two histories. An earlier release refuses a store that is ahead of it in the first, so a table
 # that such a release can do without is added in the second, and both releases can share one store.
 HEAD = "0001"
-ADDITIONS_HEAD = "0004"
+ADDITIONS_HEAD = "0006"
 
 metadata = MetaData()
 
@@ -75,8 +75,36 @@ usage = Table(
     Column("output_tokens", BigInteger, nullable=False),
     Column("outcome", String, nullable=False),
     Column("cache_write_tokens", BigInteger, nullable=False, server_default="0"),
+    Column("price", String),
     sqlite_with_rowid=False,
 )
+
+USAGE_COUNTS = (
+    *("requests", "prompt_tokens", "cached_tokens", "output_tokens"),
+    *("aborted", "failed", "cache_write_tokens"),
+)
+
+# Triggers add each usage record to its month and its day, and to its hour, where the tenant is "".
+usage_totals = Table(
+    "usage_totals",
+    metadata,
+    *(Column(name, String, primary_key=True) for name in ("span", "period", "tenant", "model", "price")),
+    *(Column(name, BigInteger, nullable=False) for name in USAGE_COUNTS),
+    Index("ix_usage_totals_tenant", "tenant", "span", "period"),
+    sqlite_with_rowid=False,
+)
+
+# All that one server holds of a tenant's budget for the requests of one day. The amount is a decimal.
+reservations = Table(
+    "reservations",
+    metadata,
+    Column("tenant", String, primary_key=True),
+    Column("day", String, primary_key=True),
+    Column("server", String, primary_key=True),
+    Column("amount", String, nullable=False),
+)
+
+clock = Table("clock", metadata, Column("latest", Double, nullable=False))  # one row
 
 alerts = Table(
     "alerts",

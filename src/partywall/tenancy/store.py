@@ -6,7 +6,7 @@ import getpass
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
@@ -17,6 +17,7 @@ from sqlalchemy import Connection, Row, func, literal, select
 
 from partywall.core.errors import InvalidRequest, NotFound
 from partywall.tenancy import prefixes, schema
+from partywall.tenancy.clock import latest_time
 from partywall.tenancy.database import Database, as_dict
 from partywall.tenancy.keys import Key, KeyKind, digest_of, id_of, new_key
 from partywall.tenancy.prefixes import StoredPrefix
@@ -34,7 +35,7 @@ _KEYS = select(*(schema.keys.c[field.name] for field in fields(Key)))
 _TENANTS = select(schema.tenants, schema.added_settings.c.settings.label("added_settings")).outerjoin(
     schema.added_settings, schema.added_settings.c.tenant == schema.tenants.c.name
 )
-_ADDED_SETTINGS = {"response_ttl", "disk_tokens"}
+_ADDED_SETTINGS = {"response_ttl", "disk_tokens", "budget", "budget_period", "budget_alert"}
 
 
 class Conflict(InvalidRequest):
@@ -66,8 +67,8 @@ class Store:
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="store")
 
     @classmethod
-    def open(cls, data_dir: Path, database_url: str | None = None) -> Self:
-        return cls(Database(data_dir, database_url), f"user:{_login_name()}")
+    def open(cls, data_dir: Path, database_url: str | None = None, *, may_create: bool = True) -> Self:
+        return cls(Database(data_dir, database_url, may_create=may_create), f"user:{_login_name()}")
 
     def acting_as(self, actor: str) -> Self:
         store = copy.copy(self)
@@ -95,7 +96,12 @@ class Store:
                 )
                 raise Conflict(f"tenant {other.name} {state}", param="name")
             row = {"name": name, "status": "active", "settings": {}, "secret": secrets.token_bytes(32)}
-            age = {"epoch": 0, "rotated_at": change.at, "created_at": change.at, "revision": change.revision}
+            age = {
+                "epoch": 0,
+                "rotated_at": change.rotation_time,
+                "created_at": change.at,
+                "revision": change.revision,
+            }
             change.connection.execute(tenants.insert(), {**row, **age})
             change.set_settings(name, values)
             change.detail |= settings
@@ -107,7 +113,7 @@ class Store:
             changed = tenant.settings.changed(settings)
             if changed.rotate_every != tenant.settings.rotate_every:
                 # The old schedule's rotations are folded in, or a retired scope could come back.
-                change.update(name, epoch=tenant.epoch_at(change.at), rotated_at=change.at)
+                change.rotate(name, by=0)
             change.detail |= settings
             return change.set_settings(name, changed)
 
@@ -121,9 +127,7 @@ class Store:
 
     def rotate_scope(self, name: str) -> Tenant:
         with self._change("tenant.rotate-scope", name) as change:
-            return change.update(
-                name, epoch=change.tenant(name).epoch_at(change.at) + 1, rotated_at=change.at
-            )
+            return change.rotate(name, by=1)
 
     def erase(self, name: str) -> None:
         """Revoke the keys, destroy the secret and its own prefixes, and ask servers to zero the pages.
@@ -213,6 +217,10 @@ class Store:
             prefixes.delete(change.connection, [name])
             change.detail["prefix"] = name
             return model, change.revision
+
+    def note_reload(self, changes: Mapping[str, Sequence[str]]) -> None:
+        with self._change("config.reload", None) as change:
+            change.detail |= changes
 
     def finish_erasures(self) -> None:
         """Does to the prefixes what an erasure by the first release has left undone."""
@@ -315,6 +323,10 @@ class _Change:
     subject: str | None
     detail: dict[str, Any]
 
+    @property
+    def rotation_time(self) -> float:
+        return latest_time(self.connection, self.at)
+
     def tenant(self, name: str) -> Tenant:
         tenant = _find(self.connection, name)
         if tenant.status == "erased":
@@ -325,6 +337,10 @@ class _Change:
         named = schema.tenants.c.name == self.tenant(name).name
         self.connection.execute(schema.tenants.update().where(named), values | {"revision": self.revision})
         return _find(self.connection, name)
+
+    def rotate(self, name: str, *, by: int) -> Tenant:
+        now = self.rotation_time
+        return self.update(name, epoch=self.tenant(name).epoch_at(now) + by, rotated_at=now)
 
     def set_settings(self, name: str, settings: TenantSettings) -> Tenant:
         added = schema.added_settings

@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from partywall.config.price import Amount
 from partywall.core.errors import InvalidRequest
 from partywall.core.scope import DEFAULT_CACHE_TTL, TenantPolicy
 
 Status = Literal["active", "suspended", "erased"]
+BudgetPeriod = Literal["day", "week", "month"]
 
 DEFAULT_RESPONSE_TTL = 86_400.0
 
@@ -38,6 +40,9 @@ class TenantSettings(BaseModel):
     rotate_every: float | None = Field(default=None, ge=1, le=_TEN_YEARS)
     response_ttl: float = Field(default=DEFAULT_RESPONSE_TTL, ge=0, le=_TEN_YEARS)  # 0 keeps none
     disk_tokens: int | None = Field(default=None, ge=0, le=10**12)
+    budget: Amount | None = None
+    budget_period: BudgetPeriod = "month"
+    budget_alert: int = Field(default=80, ge=1, le=100)  # percent
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         try:
@@ -69,7 +74,10 @@ class Tenant:
         )
 
     def epoch_at(self, now: float) -> int:
-        """Scheduled rotation is arithmetic, so every server agrees on it and no job has to run."""
+        """Scheduled rotation is arithmetic, so every server agrees on it and no job has to run.
+
+        `now` comes from the rotation clock.
+        """
         period = self.settings.rotate_every
         return self.epoch + (int(max(0, now - self.rotated_at) // period) if period else 0)
 

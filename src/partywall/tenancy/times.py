@@ -21,6 +21,11 @@ def parse_duration(text: str, name: str) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
+def spell_duration(seconds: float) -> str:
+    unit = next((unit for unit in "dhm" if seconds and not seconds % _UNITS[unit]), "s")
+    return f"{seconds / _UNITS[unit]:.15g}{unit}"
+
+
 def parse_time(text: str, name: str, *, ahead: bool = False) -> float:
     """A month, a date, a time, or a duration that counts back from now (or `ahead`)."""
     text = text.strip()

@@ -1,11 +1,12 @@
-"""What this process has served since it started, for the metrics and the admin page."""
+"""What this process has served since it started, for the metrics and the console."""
 
-import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from decimal import Decimal
 
 from prometheus_client import Histogram
 
+from partywall.core.money import Price
 from partywall.tenancy.usage import UsageRecord
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -21,6 +22,8 @@ class Served:
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     output_tokens: int = 0
+    cost: Decimal = Decimal()
+    cost_with_no_cache: Decimal = Decimal()
 
 
 class Latencies:
@@ -34,7 +37,6 @@ class Traffic:
     """No key here is text that a client chose, so the counters grow only with tenants and models."""
 
     def __init__(self) -> None:
-        self.since = time.time()
         self.served: defaultdict[tuple[str, str], Served] = defaultdict(Served)  # by tenant and model
         self.refusals: Counter[tuple[str, str]] = Counter()  # by tenant ("" if unknown) and error code
         self.alerts: Counter[tuple[str, str, str]] = Counter()  # by tenant, model and kind
@@ -48,7 +50,7 @@ class Traffic:
         ]
         self._latencies: dict[str, Latencies] = {}
 
-    def count(self, record: UsageRecord, cacheable: bool) -> None:
+    def count(self, record: UsageRecord, *, cacheable: bool) -> None:
         served = self.served[record.tenant, record.model]
         served.completed += record.outcome == "completed"
         served.aborted += record.outcome == "aborted"
@@ -58,6 +60,10 @@ class Traffic:
         served.cached_tokens += record.cached_tokens
         served.cache_write_tokens += record.cache_write_tokens
         served.output_tokens += record.output_tokens
+        if record.price:
+            price = Price.parse(record.price)
+            served.cost += price.cost(record.usage)
+            served.cost_with_no_cache += price.cost(record.usage) + price.saved(record.usage)
 
     def latencies(self, model: str) -> Latencies:
         if model not in self._latencies:

@@ -60,6 +60,12 @@ class Upstream:
         confirmed = frozenset.intersection(*serving) if serving else frozenset({"P5"})
         return confirmed - {"P2"} if self._fleet.config.spill_over else confirmed
 
+    @property
+    def verified_at(self) -> float | None:
+        return min(
+            (each.verified_at for each in self.replicas if each.serving and each.verified_at), default=None
+        )
+
     async def start(self) -> None:
         try:
             await asyncio.gather(*(supervisor.start() for supervisor in self._supervisors.values()))

@@ -37,6 +37,7 @@ class Replica:
     slots: Slots | None = None
     plugin: PluginStatus | None = None
     promises: frozenset[str] = frozenset()  # those confirmed
+    verified_at: float | None = None
     running: int = 0
     draining: bool = False
 

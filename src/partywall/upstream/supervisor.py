@@ -253,6 +253,7 @@ class Supervisor:
                 replica.promises = frozenset({"P5"})
             else:
                 replica.promises = await self._confirm_promises(facts)
+            replica.verified_at = time.time()
             self._set("serving", "")
 
     def _lose(self, state: State, reason: str) -> None:

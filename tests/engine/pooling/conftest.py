@@ -2,8 +2,8 @@ from contextlib import closing
 
 import pytest
 
+from partywall.backends import Backends
 from partywall.config.models import ModelConfig
-from partywall.server import Backends
 from partywall.serving.loading import load_model
 
 

@@ -126,7 +126,7 @@ def test_late_interaction_on_an_upstream(load, tiny):
 def test_a_gateway_reads_a_pooling_checkpoint_without_numba(tiny):
     script = f"""
 import sys
-from partywall.server import Backends
+from partywall.backends import Backends
 from partywall.serving.loading import load_model
 from partywall.config.models import ModelConfig
 config = ModelConfig(source={str(tiny["xlmr-cross"])!r}, upstream={UPSTREAM})

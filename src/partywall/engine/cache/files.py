@@ -36,7 +36,7 @@ class PageFiles:
         self.file_bytes = kv.bytes_of(0).nbytes + SEAL_BYTES
         self.bad_pages = 0
         self.failed_writes = 0
-        self._path = folder.add_model(model)
+        self._path = folder.add_model(model, self)
         self._kv = kv
         self._sealer = sealer
         self._post = post
@@ -48,11 +48,17 @@ class PageFiles:
 
     @property
     def is_open(self) -> bool:
-        return self.folder.is_open
+        return self.folder.is_held_by(self._path, self)
 
     @property
     def is_failing(self) -> bool:
         return self._failed_in is not None
+
+    def open(self) -> None:
+        self.folder.take(self._path, self)
+
+    def close(self) -> None:
+        self.folder.leave(self._path, self)
 
     def keep_only(self, tenants: Collection[str]) -> None:
         names = set(map(folder_name, tenants))

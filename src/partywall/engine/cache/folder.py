@@ -37,7 +37,7 @@ class DiskFolder:
     def __init__(self, config: DiskCacheConfig) -> None:
         self.path = config.path / "pages"
         self._size = config.size
-        self._models: set[str] = set()
+        self._models: dict[str, list[object]] = {}  # each folder's users, of which the last holds it
         self._jobs: dict[Hashable, deque[Steps]] = {}  # by party, in the order of their turns
         self._changed = threading.Condition()
         self._is_closed = False
@@ -61,14 +61,32 @@ class DiskFolder:
     def seconds_on_one_file(self) -> float:
         return max(0, time.monotonic() - self._busy_since)
 
-    def add_model(self, name: str) -> Path:
-        self._models.add(folder_name(name))
+    @property
+    def share(self) -> int:
+        """The bytes that each model may use."""
+        return self._size // len(self._models)
+
+    def add_model(self, name: str, user: object) -> Path:
+        """During a reload a name has two users. The folder is the later one's from when it calls `take`."""
+        self._models.setdefault(folder_name(name), []).insert(0, user)
         return self.path / folder_name(name)
 
-    def start(self) -> int:
-        """Call it once all models are added. Returns the bytes that each may use."""
+    def take(self, path: Path, user: object) -> None:
+        self._models[path.name] = [*(each for each in self._models[path.name] if each is not user), user]
+        self.sweep()
+
+    def is_held_by(self, path: Path, user: object) -> bool:
+        return self.is_open and self._models.get(path.name, [None])[-1] is user
+
+    def leave(self, path: Path, user: object) -> None:
+        if others := [each for each in self._models.get(path.name, ()) if each is not user]:
+            self._models[path.name] = others
+        else:
+            self._models.pop(path.name, None)
+
+    def sweep(self) -> None:
+        """Remove the pages of all but the models that are here."""
         self.submit(self, remove_others(self.path, self._models))
-        return self._size // len(self._models)
 
     def submit(self, party: Hashable, job: Steps) -> None:
         """One party's jobs run in order."""

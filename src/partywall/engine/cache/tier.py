@@ -18,7 +18,7 @@ class PageStore(Protocol):
 
     @property
     def is_open(self) -> bool:
-        """False while another server has it."""
+        """False while another server has it, or the model's successor."""
 
     def keep_only(self, tenants: Collection[str]) -> None:
         """Destroy the pages of all other tenants."""
@@ -58,10 +58,13 @@ class DiskTier:
     def set_tenants(self, tenants: Mapping[str, TenantPolicy]) -> None:
         self._unscanned |= dict.fromkeys(name for name in tenants if name not in self._tenants)
         self._tenants = tenants
-        requested = {name: self._requested(tenant) for name, tenant in tenants.items()}
-        self._delete(self.retention.set_allowances(divide(self.retention.capacity, requested)))
+        self._divide()
         self.store.keep_only(tenants)
         self._scan_next()
+
+    def shrink(self, capacity: int) -> None:
+        self.retention.capacity = capacity
+        self._divide()
 
     def when_scanned(self, tenant: str, then: Callable[[], None]) -> None:
         """Call `then` once it is known what an earlier run left for the tenant, whose turn comes first."""
@@ -122,6 +125,10 @@ class DiskTier:
 
     def drop(self, tenant: str) -> None:
         self._delete(self.retention.drop(tenant))
+
+    def _divide(self) -> None:
+        requested = {name: self._requested(tenant) for name, tenant in self._tenants.items()}
+        self._delete(self.retention.set_allowances(divide(self.retention.capacity, requested)))
 
     def _requested(self, tenant: TenantPolicy) -> int | None:
         if tenant.cache_tokens == 0:

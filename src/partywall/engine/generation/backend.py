@@ -68,6 +68,7 @@ class EmbeddedGenerator:
         layout = kv_layout(family.shape, config.kv_cache_dtype, is_quantized=config.quantize is not None)
         weight_format = FORMATS[config.quantize]
         engine.memory.claim(
+            self,
             family.size(weights, weight_format),
             checkpoint.source,
             "free some, choose a smaller model, or set `quantize` to fewer bits",
@@ -79,6 +80,13 @@ class EmbeddedGenerator:
         self._check_lengths(prefixes)
         pinned = max(len(SharedPages(prefixes, PAGE_TOKENS)), (config.pinned_tokens or 0) // PAGE_TOKENS)
         partition = plan_pool(config, layout, engine.memory, window=window, pinned=pinned)
+        tokens = partition.total * PAGE_TOKENS
+        engine.memory.claim(
+            self,
+            tokens * layout.token_bytes,
+            f"a KV pool of {tokens} tokens",
+            "free some, or lower kv_cache_tokens and max_model_len",
+        )
 
         budget = config.max_batch_tokens or DEFAULT_BATCH_TOKENS
         self.kv = KVPages(layout, partition.total)
@@ -114,7 +122,7 @@ class EmbeddedGenerator:
         self._engine.add(self.lane)
 
     async def close(self) -> None:
-        self._engine.remove(self.lane)
+        await self._engine.remove(self.lane)
         if self.spilling:
             await self._engine.call(lambda: self.pool.allowances.spill_all(time.monotonic()))
             await self.spilling.close()
@@ -195,6 +203,13 @@ class EmbeddedGenerator:
 
     async def erase_disk(self, tenant: str) -> bool:
         return self.spilling is None or await self.spilling.destroy(tenant)
+
+    async def fit_disk(self) -> int:
+        return await self.spilling.fit() if self.spilling else 0
+
+    def give_up_disk(self) -> None:
+        if self.spilling:
+            self.spilling.give_up()
 
     async def load(self) -> Load:
         return await self._engine.call(self._load)

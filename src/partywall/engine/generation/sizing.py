@@ -51,7 +51,7 @@ def window_that_fits(config: ModelConfig, stated: int, layout: KVLayout, memory:
 def plan_pool(
     config: ModelConfig, layout: KVLayout, memory: MemoryBudget, *, window: int, pinned: int
 ) -> Partition:
-    """By default up to half of the free memory, and never less than one window. Claims that memory."""
+    """By default up to half of the free memory, and never less than one window."""
     wanted = max(DEFAULT_POOL_TOKENS, 2 * _WINDOWS_IN_A_POOL * window)
     default = max(min(_affordable_tokens(layout, memory), wanted), window + (pinned + 1) * PAGE_TOKENS)
     tokens = config.kv_cache_tokens or default
@@ -68,11 +68,6 @@ def plan_pool(
             "raise kv_cache_tokens or lower max_model_len",
             *(config.name, partition.retained * PAGE_TOKENS),
         )
-    memory.claim(
-        tokens * layout.token_bytes,
-        f"a KV pool of {tokens} tokens",
-        "free some, or lower kv_cache_tokens and max_model_len",
-    )
     return partition
 
 

@@ -32,6 +32,7 @@ class Spilling:
         self.tier = DiskTier(files, 0, PAGE_TOKENS)
         self._engine = engine
         self._files = files
+        self._page_bytes = round_up(files.file_bytes, _BLOCK_BYTES)
         self._is_hung = False
         self._scanned: set[str] = set()
         self._probing: asyncio.Task[None] | None = None
@@ -43,23 +44,35 @@ class Spilling:
 
     def start(self) -> None:
         """Its share of the folder is known only now, when all models are loaded."""
-        share, page_bytes = self._files.folder.start(), round_up(self._files.file_bytes, _BLOCK_BYTES)
-        if share < page_bytes:
+        share = self._files.folder.share
+        if share < self._page_bytes:
             raise SetupError(
-                f"disk_cache.size gives a decoder {share:,} bytes, and one page takes {page_bytes:,}: "
+                f"disk_cache.size gives a decoder {share:,} bytes, and one page takes {self._page_bytes:,}: "
                 "write a size such as 20GiB"
             )
-        pages = min(share // page_bytes, MAX_PAGES)
+        pages = min(share // self._page_bytes, MAX_PAGES)
         fix = "free some, or lower disk_cache.size"
-        self._engine.memory.claim(pages * INDEX_BYTES, f"the index of {pages:,} pages on disk", fix)
+        self._engine.memory.claim(self, pages * INDEX_BYTES, f"the index of {pages:,} pages on disk", fix)
         self.tier.retention.capacity = pages
+        self._files.open()
         self._probing = asyncio.create_task(self._probe())
+
+    async def fit(self) -> int:
+        pages = min(self._files.folder.share // self._page_bytes, self.tier.retention.capacity)
+        if pages < self.tier.retention.capacity:
+            await self._engine.call(lambda: self.tier.shrink(pages))
+        return pages * PAGE_TOKENS
+
+    def give_up(self) -> None:
+        self._files.close()
+        self._files.folder.sweep()
 
     async def close(self) -> None:
         if self._probing:
             self._probing.cancel()
         if not await asyncio.to_thread(self._files.folder.flush, SHUTDOWN_SECONDS):
             log.warning("the disk took more than %d s, so some cached pages are lost", SHUTDOWN_SECONDS)
+        self._files.close()
 
     async def scanned(self, tenant: str) -> None:
         """Wait until the tenant's pages from an earlier run can hit."""

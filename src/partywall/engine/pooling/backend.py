@@ -39,12 +39,16 @@ class EmbeddedPooler:
         family = read_pooling_family(checkpoint, settings, capacity.max_model_len)
         weights, weight_format = Weights(checkpoint), FORMATS[config.quantize]
         engine.memory.claim(
-            family.size(weights, weight_format), checkpoint.source, "free some, or choose a smaller model"
+            self,
+            family.size(weights, weight_format),
+            checkpoint.source,
+            "free some, or choose a smaller model",
         )
         budget = config.max_batch_tokens or DEFAULT_BATCH_TOKENS
         max_len = max(capacity.max_model_len, settings.late.query_length)
         max_rows = max(budget, max_len)
         engine.memory.claim(
+            self,
             max_rows * Encoder.row_bytes(family.shape, weight_format),
             f"a batch of {max_rows} tokens of {config.name}",
             "free some, or lower max_model_len",
@@ -69,7 +73,7 @@ class EmbeddedPooler:
         self._engine.add(self.lane)
 
     async def close(self) -> None:
-        self._engine.remove(self.lane)
+        await self._engine.remove(self.lane)
 
     async def pool(self, admitted: Admitted[Pooling]) -> Sequence[Floats]:
         job = admitted.job

@@ -1,76 +1,57 @@
-"""The admin port's routes and its credential."""
+"""The admin port: its credential, and which of the API, the metrics and the console answers."""
 
 import asyncio
 import base64
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import orjson
 from prometheus_client import generate_latest
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
-from starlette.routing import compile_path
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from partywall.core.errors import (
-    ClientDisconnect,
-    Forbidden,
-    InvalidRequest,
-    NotFound,
-    SetupError,
-    Unauthenticated,
-    Unavailable,
-    WrongMethod,
-)
-from partywall.http.admin import page
+from partywall.core.errors import ClientDisconnect, InvalidRequest, Unauthenticated
+from partywall.http.admin.console import Console, is_console
+from partywall.http.admin.desk import Desk
+from partywall.http.admin.failures import as_shown, status_for_operators
 from partywall.http.admin.metrics import Collector
 from partywall.http.admin.routes import CREATING_ROUTES, STORE_ROUTES, AdminRequest
+from partywall.http.admin.routing import body_limit, find_route
 from partywall.http.transport.body import inflate, is_compressed, read_body
-from partywall.http.transport.endpoint import Endpoint
-from partywall.http.transport.errors import error_response, presentable
-from partywall.http.transport.front import api_key
+from partywall.http.transport.credentials import api_key
+from partywall.http.transport.errors import error_response
 from partywall.http.transport.json_response import JSONResponse
-from partywall.serving.catalog import Catalog
-from partywall.serving.operations import Operations
 from partywall.serving.replicas import describe_replicas, drain_replica
-from partywall.serving.snapshot import Snapshot
-from partywall.serving.upkeep import Upkeep
-from partywall.tenancy.database import StoreUnavailable
+from partywall.tenancy.directory import Directory
 from partywall.tenancy.keys import Key
-from partywall.tenancy.service import Tenancy
-from partywall.tenancy.store import Conflict
-
-MAX_BODY_BYTES = 2**20
-MAX_PREFIX_BODY_BYTES = 16 * 2**20  # it may hold a tenant's whole request
 
 ROUTES: dict[str, Collection[str]] = {
-    "/": ["GET"],
     "/metrics": ["GET"],
+    "/admin/reload": ["POST"],
     "/admin/replicas": ["GET"],
     "/admin/replicas/drain": ["POST"],
     "/admin/replicas/resume": ["POST"],
     **STORE_ROUTES,
 }
-_PATTERNS = {route: compile_path(route)[0] for route in ROUTES}
 
 
 class Admin:
     """The application on the admin port."""
 
-    def __init__(
-        self, tenancy: Tenancy, catalog: Catalog, upkeep: Upkeep, endpoints: Sequence[Endpoint]
-    ) -> None:
-        """`endpoints` are the tenants', which read a request that is to be explained."""
-        self._tenancy = tenancy
-        self._catalog = catalog
-        self._upkeep = upkeep
-        self._endpoints = endpoints
+    def __init__(self, directory: Directory, desk_for: Callable[[Key], Desk]) -> None:
+        self._directory = directory
+        self._desk_for = desk_for
+        self._console = Console()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            response = await self._answer(request, await self._authenticate(request))
+            desk = self._desk_for(await self._authenticate(request))
+            answer = self._console.answer if is_console(scope["path"]) else _answer
+            response = await answer(request, desk)
         except ClientDisconnect:
             return
         except Exception as error:
@@ -80,10 +61,11 @@ class Admin:
         await response(scope, receive, send)
 
     async def _authenticate(self, request: Request) -> Key:
-        # A browser sends a saved password even with another site's form, so one is good only for reading.
+        # A browser sends a saved password even with another site's form. So one is good only for reading,
+        # and for the console, whose own forms prove where they come from.
         scheme, _, pair = request.headers.get("authorization", "").partition(" ")
         try:
-            if scheme.lower() == "basic" and request.method == "GET":
+            if scheme.lower() == "basic" and (request.method == "GET" or is_console(request.scope["path"])):
                 key = base64.b64decode(pair).decode().partition(":")[2].strip()
             else:
                 key = api_key(request.headers)
@@ -92,62 +74,41 @@ class Admin:
                 "Send a key from `partywall key add --admin` or `--viewer`, as `Authorization: Bearer KEY`."
             )
             raise Unauthenticated(f"{message} In a browser, give it as the password.") from None
-        directory = self._tenancy.directory
-        await directory.catch_up()  # so that a revoked key can't make itself a successor
-        return directory.authenticate_operator(key)
+        await self._directory.catch_up()  # so that a revoked key can't make itself a successor
+        return self._directory.authenticate_operator(key)
 
-    async def _answer(self, request: Request, key: Key) -> Response:
-        route, name = _route(request.scope["path"], request.method)
-        reads = request.method == "GET"
-        if not reads and key.kind != "admin":
-            raise Forbidden("A viewer key only reads.")
-        limit = MAX_PREFIX_BODY_BYTES if route.startswith("/admin/prefixes") else MAX_BODY_BYTES
-        fields = dict(request.query_params) if reads else await _fields(request, limit)
-        rulers = {model: keeper.ruler for model, keeper in self._upkeep.keepers().items()}
-        operations = Operations(
-            self._tenancy.store.acting_as(key.id), [model.config for model in self._catalog], rulers
-        )
-        if route in ("/", "/metrics"):
-            state = await Snapshot.take(self._tenancy, self._catalog)
-            if route == "/":
-                return await asyncio.to_thread(self._page, state, operations)
-            return await asyncio.to_thread(self._metrics, state)
-        if route not in STORE_ROUTES:
-            if not reads:
-                drain_replica(self._catalog, _url(fields), route.endswith("/drain"))
-            return JSONResponse({"data": describe_replicas(self._catalog)})
 
-        result = await asyncio.to_thread(
-            STORE_ROUTES[route][request.method], operations, AdminRequest(name, fields, self._endpoints)
-        )
+async def _answer(request: Request, desk: Desk) -> Response:
+    route, name = find_route(ROUTES, request.scope["path"], request.method)
+    reads = request.method == "GET"
+    if not reads:
+        desk.refuse_viewers()
+    fields = dict(request.query_params) if reads else await _fields(request, body_limit(route))
+    asked = AdminRequest(name, fields, desk.endpoints)
+    if route == "/metrics":
+        return await _metrics(desk)
+    if route == "/admin/reload":
+        asked.named()
+        return JSONResponse(asdict(await desk.reload()))
+    if route not in STORE_ROUTES:
         if not reads:
-            await self._tenancy.directory.catch_up()  # on this server, a change holds once it is answered
-        return JSONResponse(result, 201 if request.method == "POST" and route in CREATING_ROUTES else 200)
+            drain_replica(desk.catalog, _url(fields), route.endswith("/drain"))
+        return JSONResponse({"data": describe_replicas(desk.catalog)})
 
-    def _page(self, state: Snapshot, operations: Operations) -> Response:
-        alerts = None
-        with suppress(StoreUnavailable):
-            alerts = operations.alerts(None, since=None, limit=page.MAX_ALERTS)
-        return HTMLResponse(
-            page.render_page(state, alerts), headers={"content-security-policy": page.CONTENT_POLICY}
-        )
-
-    def _metrics(self, state: Snapshot) -> Response:
-        text = generate_latest(Collector(state, self._tenancy.traffic.histograms))
-        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+    result = await asyncio.to_thread(STORE_ROUTES[route][request.method], desk.operations, asked)
+    if not reads:
+        await desk.tenancy.directory.catch_up()  # on this server, a change holds once it is answered
+    if isinstance(result, Response):
+        return result
+    return JSONResponse(result, 201 if request.method == "POST" and route in CREATING_ROUTES else 200)
 
 
-def _route(path: str, method: str) -> tuple[str, str]:
-    """The route, and the name in the path."""
-    allowed: list[str] = []
-    for route, pattern in _PATTERNS.items():
-        if match := pattern.match(path):  # two do for a prefix that is named explain
-            if method in ROUTES[route]:
-                return route, match.groupdict().get("name", "")
-            allowed += ROUTES[route]
-    if allowed:
-        raise WrongMethod(f"This route takes {', '.join(allowed)}.")
-    raise NotFound("There is no such route.")
+async def _metrics(desk: Desk) -> Response:
+    collector = Collector(
+        await desk.snapshot(), desk.tenancy.traffic.histograms, desk.operations, desk.reloader
+    )
+    text = await asyncio.to_thread(generate_latest, collector)
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 async def _fields(request: Request, limit: int) -> dict[str, Any]:
@@ -170,13 +131,9 @@ def _url(fields: dict[str, Any]) -> str:
 
 
 def _failure(error: Exception) -> Response:
-    if isinstance(error, StoreUnavailable):  # the operator may be told why
-        error = Unavailable(str(error), code=error.code)
-    elif isinstance(error, SetupError):  # as when another gateway's model can't be loaded here
-        error = InvalidRequest(str(error), code=error.code)
-    response = error_response(presentable(error))
-    if isinstance(error, Conflict):
-        response.status_code = 409
-    elif isinstance(error, Unauthenticated):
+    shown = as_shown(error)
+    response = error_response(shown)
+    response.status_code = status_for_operators(shown)
+    if isinstance(shown, Unauthenticated):
         response.headers.append("www-authenticate", 'Basic realm="partywall: a key is the password"')
     return response

@@ -15,8 +15,7 @@ from partywall.serving.context import RequestContext
 from partywall.serving.operations import Operations
 from partywall.serving.prefixes.rehearsal import Prompt, Rehearsal, Rehearsed
 from partywall.serving.quota import Quota, Reservation
-from partywall.tenancy.directory import Caller
-from partywall.tenancy.keys import Key
+from partywall.tenancy.callers import Caller
 from partywall.tenancy.tenants import Tenant
 
 PATHS = {
@@ -49,7 +48,7 @@ def explain_request(
 
 async def _rehearse(routes: Routes, path: str, body: bytes, tenant: Tenant) -> Prompt:
     exchange = Exchange(OPENAI_ERRORS, body=body)
-    caller = Caller(tenant, cast(Key, None))  # only the gate asks for the key
+    caller = Caller(tenant=tenant, epoch=tenant.epoch)
     exchange.context = RequestContext(exchange.id, caller, Reservation(Quota()))
     try:
         await routes({"exchange": exchange, "method": "POST", "path": path}, cast(Any, None), cast(Any, None))

@@ -1,13 +1,17 @@
 """Prometheus metrics. Where vLLM has the same one, the name after the colon is vLLM's."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from prometheus_client import PROCESS_COLLECTOR, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from partywall.core.backend import PROMISES
+from partywall.serving.operations import Operations
+from partywall.serving.reloading import Reloader
 from partywall.serving.snapshot import Snapshot
+from partywall.tenancy.database import StoreUnavailable
 
 Samples = Iterable[tuple[Sequence[str], float]]
 
@@ -20,6 +24,8 @@ _SERVED = {
     "prefix_cache_queries": ("cacheable_tokens", "Prompt tokens looked up in the cache."),
     "prefix_cache_hits": ("cached_tokens", "Prompt tokens found in the cache."),
     "prefix_cache_writes": ("cache_write_tokens", "Prompt tokens that a provider charged for caching."),
+    "cost": ("cost", "What the requests that had a price cost."),
+    "cost_with_no_cache": ("cost_with_no_cache", "What they would have cost with no cache."),
 }
 _LOAD = {
     "num_requests_running": ("running", "Work that the backend is running."),
@@ -34,39 +40,58 @@ _LOAD = {
 class Collector:
     state: Snapshot
     histograms: Iterable[Histogram]
+    operations: Operations
+    reloader: Reloader
 
     def collect(self) -> Iterator[Metric]:
         yield from _traffic(self.state)
         yield from _models(self.state)
         yield from _disks(self.state)
-        yield _gauge(
-            "store_up",
-            "0 while a failing store makes the server refuse requests.",
-            [],
-            [((), self.state.store_ok)],
-        )
-        yield _gauge(
-            "usage_records_unwritten", "Usage records not yet in the store.", [], [((), self.state.unwritten)]
-        )
+        yield from _budgets(self.state, self.operations)
+        for name, meaning, value in (
+            ("store_up", "0 while a failing store makes the server refuse requests.", self.state.store_ok),
+            ("usage_records_unwritten", "Usage records not yet in the store.", self.state.unwritten),
+            (
+                "config_reload_failed",
+                "1 if the last reload changed nothing, for an error.",
+                bool(self.reloader.failure),
+            ),
+            ("config_needs_restart", "Keys that a reload could not apply.", len(self.reloader.needs_restart)),
+        ):
+            yield _gauge(name, meaning, [], [((), value)])
         for collector in (*self.histograms, PROCESS_COLLECTOR):
             yield from collector.collect()
 
 
 def _traffic(state: Snapshot) -> Iterator[Metric]:
     for name, (field, meaning) in _SERVED.items():
-        values = {key: getattr(served, field) for key, served in state.served.items()}
+        values = {key: float(getattr(served, field)) for key, served in state.served.items()}
         yield _counter(name, meaning, ["tenant", "model_name"], values.items())
     yield _counter(
         "request_refused", "Requests turned away, by error code.", ["tenant", "code"], state.refusals.items()
     )
     yield _counter(
         "alerts",
-        "Alerts about tenants and upstreams.",
+        "Alerts about tenants, models and the server.",
         ["tenant", "model_name", "kind"],
         state.alerts.items(),
     )
     queued = [((tenant,), length) for tenant, length in state.queued.items()]
     yield _gauge("num_requests_queued", "Requests waiting under a concurrency limit.", ["tenant"], queued)
+
+
+def _budgets(state: Snapshot, operations: Operations) -> Iterator[Metric]:
+    """These alone come from the store, so they are the same on every server, and missing while it is down."""
+    balances = {}
+    with suppress(StoreUnavailable):
+        if state.store_ok and any(tenant.settings.budget is not None for tenant in state.tenants):
+            balances = operations.balances(state.tenants)
+    for name, field, meaning in (
+        ("budget_amount", "budget", "What a tenant may spend in its period."),
+        ("budget_used", "used", "What it has spent or reserved of that, on all servers."),
+    ):
+        values = [((tenant,), float(getattr(balance, field))) for tenant, balance in balances.items()]
+        yield _gauge(name, meaning, ["tenant"], values)
 
 
 def _models(state: Snapshot) -> Iterator[Metric]:

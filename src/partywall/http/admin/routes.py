@@ -5,17 +5,18 @@ from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.responses import Response
 
 from partywall.core.errors import InvalidRequest
 from partywall.core.relay import as_json
 from partywall.http.admin.explain import explain_request
+from partywall.http.admin.usage import UsageQuery, usage_response
 from partywall.http.transport.endpoint import Endpoint
 from partywall.serving.operations import Operations
 from partywall.serving.prefixes.operations import DEFAULT_WAIT
 from partywall.tenancy.keys import KeyKind
 from partywall.tenancy.tenants import invalid_field
 from partywall.tenancy.times import parse_period, parse_time
-from partywall.tenancy.usage import Period
 
 
 class _Fields(BaseModel):
@@ -30,12 +31,6 @@ class _NewKey(_OfTenant):
     kind: KeyKind = "tenant"
     label: str = ""
     expires: str | None = None
-
-
-class _UsageQuery(_OfTenant):
-    since: str | None = None
-    until: str | None = None
-    by: Period = "total"
 
 
 class _Latest(_OfTenant):
@@ -64,7 +59,7 @@ class _ToExplain(_Fields):
     api: str | None = None
 
 
-FieldsT = TypeVar("FieldsT", bound=_Fields)
+FieldsT = TypeVar("FieldsT", bound=BaseModel)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +85,7 @@ def _add_tenant(operations: Operations, request: AdminRequest) -> Mapping[str, A
     if not isinstance(name, str):
         raise InvalidRequest("name: a string is required", param="name")
     key = operations.add_tenant(name, request.fields)
-    return operations.tenant(name) | asdict(key) | _warnings(operations)
+    return operations.tenant(name) | asdict(key) | _warnings(operations, name)
 
 
 def _list_tenants(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
@@ -99,11 +94,11 @@ def _list_tenants(operations: Operations, request: AdminRequest) -> Mapping[str,
 
 
 def _set_tenant(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
-    return operations.set_tenant(request.name, request.fields) | _warnings(operations)
+    return operations.set_tenant(request.name, request.fields) | _warnings(operations, request.name)
 
 
-def _warnings(operations: Operations) -> dict[str, Any]:
-    warnings = operations.allowance_warnings()
+def _warnings(operations: Operations, tenant: str) -> dict[str, Any]:
+    warnings = operations.warnings(tenant)
     return {"warnings": warnings} if warnings else {}
 
 
@@ -142,10 +137,12 @@ def _explain(operations: Operations, request: AdminRequest) -> Mapping[str, Any]
     return explain_request(operations, request.endpoints, body, tenant=asked.tenant, api=asked.api)
 
 
-def _usage(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
-    asked = request.parse(_UsageQuery)
-    since, until = parse_period(asked.since, asked.until)
-    return {"data": list(operations.usage(asked.tenant, since=since, until=until, by=asked.by).rows)}
+def _usage(operations: Operations, request: AdminRequest) -> Response:
+    return usage_response(operations, request.parse(UsageQuery))
+
+
+def _budgets(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
+    return {"data": operations.budgets(request.parse(_OfTenant).tenant)}
 
 
 def _alerts(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
@@ -159,7 +156,7 @@ def _log(operations: Operations, request: AdminRequest) -> Mapping[str, Any]:
     return {"data": operations.audit_log(asked.tenant, limit=asked.limit)}
 
 
-AdminHandler = Callable[[Operations, AdminRequest], Mapping[str, Any]]
+AdminHandler = Callable[[Operations, AdminRequest], Mapping[str, Any] | Response]
 
 
 def _by_name(operation: Callable[[Operations, str], Mapping[str, Any]]) -> AdminHandler:
@@ -180,6 +177,7 @@ STORE_ROUTES: dict[str, dict[str, AdminHandler]] = {
     "/admin/prefixes/explain": {"POST": _explain},
     "/admin/prefixes/{name}": {"DELETE": _remove_prefix},
     "/admin/usage": {"GET": _usage},
+    "/admin/budgets": {"GET": _budgets},
     "/admin/alerts": {"GET": _alerts},
     "/admin/log": {"GET": _log},
 }

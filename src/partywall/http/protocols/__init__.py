@@ -9,8 +9,9 @@ from partywall.http.protocols import (
     responses,
     status,
     tokenize,
+    usage,
 )
 
-_PROTOCOLS = (chat, responses, messages, completions, embeddings, rerank, tokenize, status)
+_PROTOCOLS = (chat, responses, messages, completions, embeddings, rerank, tokenize, usage, status)
 
 ENDPOINTS = status.with_document([endpoint for protocol in _PROTOCOLS for endpoint in protocol.ENDPOINTS])

@@ -171,6 +171,7 @@ ENDPOINTS = [
         request=CompletionRequest,
         reply=Completion,
         event=CompletionChunk,
+        operation="text_completion",
         tasks=["generate"],
     )
 ]

@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
@@ -174,16 +175,22 @@ class Classifications(ListReply):
     data: list[ClassifiedInput]
 
 
+_embedding = partial(Endpoint, "POST", tasks=["embed"], operation="embeddings")
+
 ENDPOINTS = [
-    Endpoint("POST", "/v1/embeddings", embed, request=EmbeddingRequest, reply=Embeddings, tasks=["embed"]),
+    _embedding("/v1/embeddings", embed, request=EmbeddingRequest, reply=Embeddings),
     *(  # that API's clients can't name a model, but they can be given a base URL
-        Endpoint(
-            "POST", path, embed_bare, request=BareEmbeddingRequest, reply=list[list[float]], tasks=["embed"]
-        )
+        _embedding(path, embed_bare, request=BareEmbeddingRequest, reply=list[list[float]])
         for path in ("/embed", "/models/{model:path}/embed")
     ),
-    Endpoint("POST", "/pooling", pool, request=VectorsRequest, reply=Poolings, tasks=EMBEDDERS),
+    _embedding("/pooling", pool, request=VectorsRequest, reply=Poolings, tasks=EMBEDDERS),
     Endpoint(
-        "POST", "/classify", classify, request=ClassifyRequest, reply=Classifications, tasks=CLASSIFIERS
+        "POST",
+        "/classify",
+        classify,
+        request=ClassifyRequest,
+        reply=Classifications,
+        tasks=CLASSIFIERS,
+        operation="classify",
     ),
 ]

@@ -188,11 +188,19 @@ class Rank(TypedDict):
 
 ENDPOINTS = [
     *(
-        Endpoint("POST", path, score, request=ScoreRequest, reply=ScoreList, tasks=SCORERS)
+        Endpoint("POST", path, score, request=ScoreRequest, reply=ScoreList, tasks=SCORERS, operation="score")
         for path in ("/score", "/v1/score")
     ),
     *(
-        Endpoint("POST", path, handler, request=RerankRequest, reply=Ranking | list[Rank], tasks=SCORERS)
+        Endpoint(
+            "POST",
+            path,
+            handler,
+            request=RerankRequest,
+            reply=Ranking | list[Rank],
+            tasks=SCORERS,
+            operation="rerank",
+        )
         for path, handler in (("/rerank", rerank), ("/v1/rerank", rerank), ("/v2/rerank", rerank_v2))
     ),
 ]

@@ -30,6 +30,7 @@ class Endpoint:
     event: Any = None
     tasks: Sequence[Task] = ()  # of the models that it takes; empty is all
     errors: ErrorFormat = OPENAI_ERRORS
+    operation: str | None = None  # as a span names it, in OpenTelemetry's word if it has one. None: no span
     is_open: bool = False  # it needs no key
 
     @property

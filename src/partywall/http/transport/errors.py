@@ -26,6 +26,7 @@ _STATUSES: list[tuple[type[PartywallError], int, str]] = [
     (errors.TooSlow, 408, "invalid_request_error"),
     (errors.BodyTooLarge, 413, "invalid_request_error"),
     (errors.UnsupportedEncoding, 415, "invalid_request_error"),
+    (errors.BudgetExceeded, 429, "insufficient_quota"),
     (errors.RateLimited, 429, "rate_limit_error"),
     (errors.UpstreamTimeout, 504, "server_error"),
     (errors.UpstreamFault, 502, "server_error"),
@@ -86,7 +87,7 @@ def error_response(error: PartywallError, errors_as: ErrorFormat = OPENAI_ERRORS
         headers["retry-after"] = str(min(max(1, ceil(error.retry_after or 1)), MAX_RETRY_AFTER))
         if error.retry_after is None:
             headers["x-should-retry"] = "false"
-    elif isinstance(error, errors.ContextLengthExceeded):
+    elif isinstance(error, errors.ContextLengthExceeded | errors.BudgetExceeded):
         headers["x-should-retry"] = "false"
     elif isinstance(error, errors.Unauthenticated):
         headers["www-authenticate"] = "Bearer"

@@ -77,7 +77,8 @@ class EventStream(Response):
                     if events:
                         await self._write(send, events)
             except Exception as error:
-                last = self._failure(presentable(error))
+                failure = scope["exchange"].failure = presentable(error)
+                last = self._failure(failure)
             finally:
                 if pinging:
                     pinging.cancel()

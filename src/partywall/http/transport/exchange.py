@@ -21,6 +21,9 @@ class Exchange:
     body: bytes = field(default=b"", repr=False)
     headers: dict[str, str] = field(default_factory=dict)  # for the response, whatever it turns out to be
     context: RequestContext | None = None  # once the key is known
+    operation: str | None = None  # of its endpoint, once that is known
+    model: str | None = None  # the catalog's name for it, once the body is read
+    failure: PartywallError | None = None
     last_events: Callable[[PartywallError], bytes] | None = None  # once a stream has begun: how it fails
 
     def echo_label(self, label: str | None) -> None:
@@ -31,7 +34,7 @@ class Exchange:
     def response_headers(self) -> dict[str, str]:
         headers = dict.fromkeys(self.errors.id_headers, self.id) | self.headers
         if context := self.context:
-            if context.permit:
+            if context.permit and not context.caller.user:  # who would see what other users spend
                 headers |= context.permit.headers()
             if context.cut_tokens:
                 headers["x-partywall-truncated"] = str(context.cut_tokens)

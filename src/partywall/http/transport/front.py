@@ -8,36 +8,46 @@ import logging
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
-from partywall.core.errors import ClientDisconnect, Forbidden, PartywallError, Refusal, Unauthenticated
+from partywall.core.backend import Backend
+from partywall.core.errors import ClientDisconnect, PartywallError, Refusal, Unavailable
 from partywall.http.transport.body import inflate, is_compressed, read_body
+from partywall.http.transport.credentials import Credentials
 from partywall.http.transport.errors import error_response, presentable
 from partywall.http.transport.exchange import Exchange
 from partywall.http.transport.routing import Routes
 from partywall.serving.context import RequestContext
 from partywall.serving.quota import BODY_BYTE_BYTES, QUOTA_BYTES, REQUEST_BYTES, Quota, Reservation
-from partywall.tenancy.directory import Caller
 from partywall.tenancy.service import Tenancy
+
+if TYPE_CHECKING:
+    from partywall.http.transport.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
 LAST_WORD_SECONDS = 1
 
+_POLL_SECONDS = 0.05
 _WRITE_BYTES = 256 * 1024
 _CLIENT_LEFT = 499  # nginx's status for it; only the log shows this
 
 
 class Front:
-    """The application on the tenants' port."""
+    """The application on the tenants' port. It is upkeep's `OpenRequests` too."""
 
-    def __init__(self, routes: Routes, tenancy: Tenancy, max_body_bytes: int) -> None:
+    def __init__(
+        self, routes: Routes, tenancy: Tenancy, max_body_bytes: int, tracing: "Tracing | None"
+    ) -> None:
+        self.credentials = Credentials(tenancy)
+        self._tracing = tracing
         self._routes = routes
         self._tenancy = tenancy
         self._max_body_bytes = max_body_bytes
-        self._running: dict[_Sender, Caller] = {}
+        self._running: dict[_Sender, RequestContext] = {}
         quota_bytes = max(QUOTA_BYTES, 4 * BODY_BYTE_BYTES * max_body_bytes)
         self._quotas: defaultdict[str, Quota] = defaultdict(lambda: Quota(quota_bytes))
 
@@ -46,29 +56,43 @@ class Front:
             sender.interrupt(error)
 
     def end_disallowed(self) -> Counter[str]:
-        """End the requests of revoked keys and of stopped tenants. Returns how many, by tenant."""
         ended: Counter[str] = Counter()
-        for sender, caller in self._running.items():
+        for sender, context in self._running.items():
             try:
-                self._tenancy.directory.confirm(caller)
+                self._tenancy.directory.confirm(context.caller)
             except Refusal as refusal:
-                ended[caller.tenant.name] += 1
+                ended[context.caller.tenant.name] += 1
                 sender.interrupt(refusal)
         return ended
+
+    async def finish_on(self, backend: Backend, seconds: float) -> None:
+        deadline, waiting = time.monotonic() + seconds, dict(self._running)
+        while waiting and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            waiting = {
+                sender: context
+                for sender, context in waiting.items()
+                if sender in self._running
+                and (context.meter is None or context.meter.model.backend is backend)
+            }
+        for sender, context in waiting.items():
+            if context.meter:
+                sender.interrupt(
+                    Unavailable("The model was changed or removed. Try again.", code="model_changed")
+                )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers = scope["path"], Headers(scope=scope)
         exchange = scope["exchange"] = Exchange(self._routes.error_format(path))
         exchange.echo_label(headers.get("x-request-id"))
         sender, started, probe = _Sender(exchange, send), time.monotonic(), self._routes.open_endpoint(path)
-        failure = None
         try:
             if probe:
                 if probe.path != "/livez":
                     self._tenancy.health.check()
                 await self._routes(scope, receive, sender)
             else:
-                caller = await self._authenticate(headers)
+                caller = await self.credentials.caller(headers)
                 memory = Reservation(self._quotas[caller.tenant.name])
                 context = exchange.context = RequestContext(exchange.id, caller, memory)
                 self._tenancy.directory.confirm(caller)
@@ -80,20 +104,13 @@ class Front:
         except ClientDisconnect:
             pass
         except Exception as error:
-            failure = presentable(error)
-            await sender.fail(failure, scope, receive)
+            exchange.failure = presentable(error)
+            await sender.fail(exchange.failure, scope, receive)
         if not probe:
-            self._account(sender, failure, time.monotonic() - started)
-
-    async def _authenticate(self, headers: Headers) -> Caller:
-        directory, key = self._tenancy.directory, api_key(headers)
-        # Two of these, as when a back end adds its own to a user's, name no tenant.
-        acting_for = ",".join(headers.getlist("x-partywall-tenant")) or None
-        try:
-            return directory.authenticate(key, acting_for)
-        except (Unauthenticated, Forbidden):
-            await directory.catch_up()  # the key or the tenant may have been made a moment ago
-            return directory.authenticate(key, acting_for)
+            status, seconds = sender.status or _CLIENT_LEFT, time.monotonic() - started
+            self._account(exchange, status, seconds)
+            if self._tracing:
+                self._tracing.emit(exchange, headers.get("traceparent", ""), status=status, seconds=seconds)
 
     async def _until_interrupted(
         self, context: RequestContext, scope: Scope, headers: Headers, receive: Receive, sender: "_Sender"
@@ -105,7 +122,7 @@ class Front:
 
         try:
             async with sender.deadline:
-                self._running[sender] = context.caller
+                self._running[sender] = context
                 watcher = None
                 try:
                     sender.exchange.body = await self._read(context, headers, receive)
@@ -128,20 +145,16 @@ class Front:
         context.input_bytes = len(body)
         return body
 
-    def _account(self, sender: "_Sender", failure: PartywallError | None, seconds: float) -> None:
-        context = sender.exchange.context
+    def _account(self, exchange: Exchange, status: int, seconds: float) -> None:
+        context, failure = exchange.context, exchange.failure
         caller, record = (context.caller, context.record) if context else (None, None)
         if isinstance(failure, Refusal) and record is None:
             self._tenancy.traffic.refusals[caller.tenant.name if caller else "", failure.code] += 1
         if log.isEnabledFor(logging.INFO):
             # Nothing here is a client's own text: not even the path, which could hold a key.
-            fields = {
-                "request_id": sender.exchange.id,
-                "status": sender.status or _CLIENT_LEFT,
-                "ms": round(seconds * 1000, 1),
-            }
+            fields = {"request_id": exchange.id, "status": status, "ms": round(seconds * 1000, 1)}
             if caller:
-                fields |= {"tenant": caller.tenant.name, "key_id": caller.key.id}
+                fields |= {"tenant": caller.tenant.name, "key_id": caller.key_id}
             if record:
                 fields |= record._asdict()
                 del fields["at_ms"]
@@ -193,12 +206,3 @@ class _Sender:
             with suppress(TimeoutError):  # a reader who has stalled just loses the connection
                 async with asyncio.timeout(LAST_WORD_SECONDS):
                     await self({"type": "http.response.body", "body": self.exchange.last_events(failure)})
-
-
-def api_key(headers: Headers) -> str:
-    """A Bearer key comes first, since a proxy may add an x-api-key of its own."""
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    key = key.strip() if scheme.lower() == "bearer" else ""
-    if not (key := key or headers.get("x-api-key", "").strip()):
-        raise Unauthenticated("Send an API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
-    return key

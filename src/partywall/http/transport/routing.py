@@ -53,6 +53,7 @@ class Routes:
             allowed = exchange.headers["allow"] = ", ".join(sorted(endpoints))
             route = next(iter(endpoints.values())).shown_path
             raise WrongMethod(f"The route {route} takes {allowed}.")
+        exchange.operation = endpoint.operation
         if endpoint.method != "POST":
             parameters = _query(scope["query_string"]) | parameters
         if exchange.context and endpoint.request:
@@ -97,6 +98,7 @@ class Routes:
                     raise InvalidRequest(f"The path and the body differ in their {name}.", param=name)
                 members[name] = value
             if model := self._model_of(context, endpoint, members.get("model")):
+                exchange.model = model.name
                 drop_fields(members, model.config.ignore_fields, context.fields)
                 context.fields.takes_images = isinstance(model, HostedChat)
             return validate(members, wire, context)

@@ -145,8 +145,8 @@ class PrefixOperations:
         if said and self._is_file_edited(known):
             said = {name: report for name, report in said.items() if report.revision}
             warnings.append(
-                "the config file's prefixes have changed since the server started, and it still shares the "
-                "old ones: restart it, or explain through its admin API"
+                "the config file's prefixes have changed since the server read it, and it still shares the "
+                "old ones: reload it, or explain through its admin API"
             )
         if not reports.of(served.name):
             warnings.append("no running server has this model, so this is the most that one would share")

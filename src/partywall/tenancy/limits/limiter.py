@@ -3,11 +3,11 @@
 import asyncio
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
 from partywall.core.errors import RateLimited, SetupError, Unavailable
+from partywall.core.waiting import wait_at_most
 from partywall.tenancy.limits.counters import Counters, LocalCounters, Standing
 from partywall.tenancy.tenants import Tenant, TenantSettings
 
@@ -113,9 +113,7 @@ class Limiter:
         try:
             async with queue.head:
                 while not await enter():
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(RECHECK_INTERVAL):
-                            await queue.seat_freed.wait()
+                    await wait_at_most(queue.seat_freed, RECHECK_INTERVAL)
                     queue.seat_freed.clear()
         finally:
             queue.length -= 1

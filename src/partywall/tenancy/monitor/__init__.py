@@ -2,5 +2,6 @@
 
 from partywall.tenancy.monitor.alerts import Alert, Observation, Pattern
 from partywall.tenancy.monitor.monitor import ProbeMonitor
+from partywall.tenancy.monitor.patience import Patience
 
-__all__ = ["Alert", "Observation", "Pattern", "ProbeMonitor"]
+__all__ = ["Alert", "Observation", "Patience", "Pattern", "ProbeMonitor"]

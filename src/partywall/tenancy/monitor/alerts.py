@@ -31,3 +31,4 @@ class Alert:
 class Observation:
     alerts: tuple[Alert, ...] = ()
     retry_after: float | None = None  # set when the job is throttled: refuse it for this many seconds
+    is_deferred: bool = False  # the job may be long, and is to be shown again if it turns out short

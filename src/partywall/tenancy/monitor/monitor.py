@@ -25,39 +25,41 @@ MAX_USER_CHARACTERS = 64
 MAX_RELAYED_CHARACTERS = 65_536  # the last of a provider's prompt, which are split into words
 
 _NOTHING = Observation()
+_DEFERRED = Observation(is_deferred=True)
 
 
 class ProbeMonitor:
     def __init__(self, config: MonitorConfig, key: bytes | None = None) -> None:
         """Pass a `key` only to make a run repeatable."""
-        self._config = config
+        self.config = config
         self._key = key or secrets.token_bytes(32)
         self._watches: dict[str, _Watch] = {}
 
-    def observe(self, job: Job | Relayed, narrowing: Narrowing, now: float) -> Observation:
-        """Look at an admitted job. `now` is in seconds, on a clock that doesn't go back."""
-        if not self._config.enabled:
-            return _NOTHING
-        if isinstance(job, Generation):
-            inputs: Sequence[Tokens] = [
-                prompt.tokens for prompt in job.prompts if prompt.max_tokens <= self._config.tiny_output
-            ]
-            sampled = SAMPLED_PROMPTS
-        elif isinstance(job, Pooling):
-            # Like inputs in one batch are what reranking and indexing look like, so a batch counts once.
-            inputs, sampled = job.inputs, 1
-        elif isinstance(job, RelayedChat):
-            is_tiny = job.max_tokens <= self._config.tiny_output
-            inputs, sampled = [_as_words(" ".join(texts_of(job)))] if is_tiny else [], 1
-        else:
-            inputs, sampled = [_as_words(secrets.choice(job.texts))], 1
-        if not inputs:
+    def observe(
+        self, job: Job | Relayed, narrowing: Narrowing, now: float, *, was_short: bool = False
+    ) -> Observation:
+        """Look at an admitted job, or at one that was deferred and `was_short`.
+
+        `now` is in seconds, on a clock that doesn't go back.
+        """
+        if not self.config.enabled:
             return _NOTHING
         tenant = job.scope.tenant.name
-        if tenant not in self._watches:
+        watch = self._watches.get(tenant)
+        is_tiny = was_short or _least_output(job) <= self.config.tiny_output
+        if not (is_tiny or (watch and watch.suspects(narrowing, now))):
+            return _DEFERRED
+        if watch is None:
             key = hmac.digest(self._key, tenant.encode(), "sha256")
-            self._watches[tenant] = _Watch(tenant, key, self._config)
-        return self._watches[tenant].observe(inputs, sampled, narrowing, now)
+            watch = self._watches[tenant] = _Watch(tenant, key, self.config)
+        # Like inputs in one batch are what reranking and indexing look like, so such a batch counts once.
+        sampled = SAMPLED_PROMPTS if isinstance(job, Generation) else 1
+        return watch.observe(_inputs(job), sampled, narrowing, now, is_over=was_short)
+
+    def configure(self, config: MonitorConfig) -> None:
+        """Runs that were scored by other settings are forgotten."""
+        if config != self.config:
+            self.config, self._watches = config, {}
 
     def forget(self, tenant: str) -> None:
         self._watches.pop(tenant, None)
@@ -76,8 +78,16 @@ class _Watch:
         self._senders: dict[bytes, tuple[bytes | None, int]] = {}  # by prompt: its last user, a bit a salt
         self._alerted: dict[tuple[bytes | None, Pattern], float] = {}
 
+    def suspects(self, narrowing: Narrowing, now: float) -> bool:
+        """Whether to look at this sender's long jobs as they arrive, since only then can one be refused."""
+        if self._config.throttle_rpm is None:
+            return False
+        user = self._sketcher.user(narrowing)
+        trail = self._user_trails.get(user, self._trail) if user else self._trail
+        return now < max(trail.suspected_until, self._trail.suspected_until)
+
     def observe(
-        self, inputs: Sequence[Tokens], sampled: int, narrowing: Narrowing, now: float
+        self, inputs: Sequence[Tokens], sampled: int, narrowing: Narrowing, now: float, *, is_over: bool
     ) -> Observation:
         if len(inputs) > sampled:
             inputs = [inputs[index] for index in sorted(self._random.sample(range(len(inputs)), sampled))]
@@ -90,7 +100,10 @@ class _Watch:
                     flagged = run
         if flagged is None:
             return _NOTHING
-        return Observation(self._alerts(flagged, narrowing, now), self._throttle(flagged, now))
+        trail = self._user_trails[flagged.user] if flagged.user else self._trail
+        if is_over:
+            trail.suspected_until = now + QUIET_SECONDS
+        return Observation(self._alerts(flagged, narrowing, now), self._throttle(trail, now))
 
     def _novelty(self, sketch: Sketch) -> tuple[bool, bool]:
         """Whether the prompt is new, and whether its last sender has sent it again with a new salt."""
@@ -124,14 +137,27 @@ class _Watch:
         name = end_user(narrowing) if user else None
         return (Alert(self._tenant, name and _printable(name), pattern, run.evidence),)
 
-    def _throttle(self, run: Run, now: float) -> float | None:
+    def _throttle(self, trail: Trail, now: float) -> float | None:
         if self._config.throttle_rpm is None:
             return None
-        trail = self._user_trails[run.user] if run.user else self._trail
         if now < trail.throttled_until:
             return trail.throttled_until - now
         trail.throttled_until = now + 60 / self._config.throttle_rpm
         return None
+
+
+def _least_output(job: Job | Relayed) -> int:
+    if isinstance(job, Generation):
+        return min(prompt.max_tokens for prompt in job.prompts)
+    return job.max_tokens if isinstance(job, RelayedChat) else 0
+
+
+def _inputs(job: Job | Relayed) -> Sequence[Tokens]:
+    if isinstance(job, Generation):
+        return [prompt.tokens for prompt in job.prompts]
+    if isinstance(job, Pooling):
+        return job.inputs
+    return [_as_words(" ".join(texts_of(job)) if isinstance(job, RelayedChat) else secrets.choice(job.texts))]
 
 
 def _as_words(text: str) -> Tokens:

@@ -58,13 +58,13 @@ class Run(NamedTuple):
 class Trail:
     """The latest distinct prompts of a tenant or of an end user, each with the run that it ended."""
 
-    __slots__ = ("_ceiling", "_runs", "_size", "throttled_until")
+    __slots__ = ("_ceiling", "_runs", "_size", "suspected_until", "throttled_until")
 
     def __init__(self, size: int, ceiling: float) -> None:
         self._size = size
         self._ceiling = ceiling  # on a score, so that a long run is forgotten as soon as a short one
         self._runs: dict[bytes, Run] = {}
-        self.throttled_until = float("-inf")
+        self.throttled_until = self.suspected_until = float("-inf")
 
     def follow(self, sketch: Sketch, now: float, *, new_prompt: bool, new_salt: bool) -> Run:
         run = self._extend(sketch, now, new_prompt, new_salt) or Run(

@@ -49,9 +49,12 @@ class Sketcher:
         multipliers = np.frombuffer(blake2b(key=key, digest_size=32).digest(), np.uint64) | 1
         self._left, self._right, *self._mixers = multipliers
 
-    def sketch(self, prompts: Sequence[Sequence[int]], narrowing: Narrowing) -> list[Sketch]:
+    def user(self, narrowing: Narrowing) -> bytes | None:
         name = end_user(narrowing)
-        user = self._hash(name.encode(errors="surrogatepass")) if name else None
+        return self._hash(name.encode(errors="surrogatepass")) if name else None
+
+    def sketch(self, prompts: Sequence[Sequence[int]], narrowing: Narrowing) -> list[Sketch]:
+        user = self.user(narrowing)
         salt = self._hash(ascii((narrowing.cache_salt, narrowing.prompt_cache_key)).encode())[0]
         sketches = []
         for ids in prompts:

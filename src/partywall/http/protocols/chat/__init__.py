@@ -37,6 +37,7 @@ ENDPOINTS = [
         request=ChatRequest,
         reply=ChatCompletion,
         event=ChatCompletionChunk,
+        operation="chat",
         tasks=["generate"],
     )
 ]

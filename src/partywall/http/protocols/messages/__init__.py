@@ -56,6 +56,7 @@ ENDPOINTS = [
         request=MessagesRequest,
         reply=AssistantMessage,
         event=MessagesEvent,
+        operation="chat",
         tasks=["generate"],
         errors=MESSAGES_ERRORS,
     ),

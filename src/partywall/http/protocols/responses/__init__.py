@@ -105,6 +105,7 @@ ENDPOINTS = [
         request=ResponseRequest,
         reply=ResponseObject,
         event=ResponseEvent,
+        operation="chat",
         tasks=["generate"],
     ),
     Endpoint(
