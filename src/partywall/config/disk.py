@@ -1,7 +1,6 @@
 """The `disk_cache` section."""
 
 from pathlib import Path
-from typing import Annotated
 
 from pydantic import ByteSize, Field, ValidationInfo, field_validator
 
@@ -9,8 +8,10 @@ from partywall.config.section import Section
 
 
 class DiskCacheConfig(Section):
-    path: Path
-    size: Annotated[ByteSize, Field(gt=0, le=2**50)]  # for all embedded decoders together
+    path: Path = Field(description="The cache's folder, on a local disk")
+    size: ByteSize = Field(
+        gt=0, le=2**50, description="The most that all embedded decoders together keep there, such as `20GiB`"
+    )
 
     @field_validator("path", mode="before")
     @classmethod

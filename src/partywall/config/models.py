@@ -32,34 +32,52 @@ _NEVER_IGNORED = {
 
 
 class FunctionConfig(Section):
-    name: str = Field(min_length=1)
-    description: str | None = None
-    parameters: dict[str, JsonValue] | None = None
-    strict: bool | None = None
+    name: str = Field(min_length=1, description="The function's name")
+    description: str | None = Field(default=None, description="What the model is told that it does")
+    parameters: dict[str, JsonValue] | None = Field(
+        default=None, description="The JSON schema of its arguments"
+    )
+    strict: bool | None = Field(default=None, description="Whether calls must fit that schema")
 
 
 class ToolConfig(Section):
-    type: Literal["function"] = "function"
-    function: FunctionConfig
+    type: Literal["function"] = Field(default="function", description="The kind of tool")
+    function: FunctionConfig = Field(description="Its definition, as requests send it")
 
 
 class MessageConfig(Section):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[dict[str, JsonValue]] | None = None
-    tool_call_id: str | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool"] = Field(description="Who speaks")
+    content: str = Field(default="", description="The message's text")
+    name: str | None = Field(default=None, description="The speaker's name")
+    reasoning_content: str | None = Field(default=None, description="An assistant's reasoning")
+    tool_calls: list[dict[str, JsonValue]] | None = Field(
+        default=None, description="An assistant's calls, as requests send them"
+    )
+    tool_call_id: str | None = Field(default=None, description="The call that a `tool` message answers")
 
 
 class PrefixConfig(Section):
-    file: Path | None = None
-    text: str | None = Field(default=None, repr=False)
-    tokens: list[NonNegativeInt] | None = Field(default=None, repr=False)
-    messages: list[MessageConfig] | None = Field(default=None, repr=False)
-    tools: list[ToolConfig] | None = Field(default=None, repr=False)
-    role: Literal["system", "developer", "user"] | None = None
-    audience: Literal["all"] | Annotated[list[str], Field(min_length=1)] = "all"
+    file: Path | None = Field(
+        default=None,
+        description="A file that holds the text. Give exactly one of `file`, `text`, `tokens` and `messages`",
+    )
+    text: str | None = Field(default=None, repr=False, description="The text itself")
+    tokens: list[NonNegativeInt] | None = Field(default=None, repr=False, description="Token ids")
+    messages: list[MessageConfig] | None = Field(
+        default=None, repr=False, description="The first turns of a chat"
+    )
+    tools: list[ToolConfig] | None = Field(
+        default=None,
+        repr=False,
+        description="[Tools](tools.md), as requests send them. Only with `messages` or `role`",
+    )
+    role: Literal["system", "developer", "user"] | None = Field(
+        default=None,
+        description="Makes `file` or `text` the first message of a chat. Unset: it begins a raw completion",
+    )
+    audience: Literal["all"] | Annotated[list[str], Field(min_length=1)] = Field(
+        default="all", description="The tenants that share it. They can recover its text"
+    )
 
     @field_validator("file")
     @classmethod
@@ -97,33 +115,104 @@ def check_for_provider(prefix: PrefixConfig) -> None:
 
 
 class ModelConfig(Section):
-    source: str = Field(default="", min_length=1)  # a provider's model has none
-    name: str = Field(default="", min_length=1)
-    revision: str | None = None
-    max_model_len: PositiveInt | None = None
-    default_max_tokens: PositiveInt = 1024
-    truncate: bool = False  # cut over-long input of requests that don't say
-    ignore_fields: list[str] = Field(default=[], max_length=64)  # dropped from requests, and named
-    reply_format: str | None = None  # in place of the one that the chat template shows
-    shared_prefixes: list[PrefixConfig] = []
-    pinned_tokens: NonNegativeInt | None = None  # room for shared prefixes; None: what the file declares
-    price: PriceConfig | None = None
-    upstream: UpstreamConfig | None = None
-    provider: ProviderConfig | None = None
+    source: str = Field(
+        default="",
+        min_length=1,
+        description="A name on the Hugging Face hub, or a folder. Required without a `provider`",
+    )
+    name: str = Field(default="", min_length=1, description="What clients send as `model`. Unset: the source")
+    revision: str | None = Field(
+        default=None, description="A branch, tag or commit on the hub. Unset: `main`"
+    )
+    max_model_len: PositiveInt | None = Field(
+        default=None,
+        description="The window: the most tokens of prompt and output together. Unset: the checkpoint's, if "
+        "it [fits](configuration.md#the-kv-pool)",
+    )
+    default_max_tokens: PositiveInt = Field(
+        default=1024, description="The `max_tokens` of a request that sets none, or less where less fits"
+    )
+    truncate: bool = Field(
+        default=False, description="Treats a request without `truncate_prompt_tokens` as if it had sent -1"
+    )
+    ignore_fields: list[str] = Field(
+        default=[],
+        max_length=64,
+        description="Request fields to drop and [name as ignored](api.md#fields), such as `[logit_bias, "
+        "tools.strict]`. Never `model`, `store`, or one that narrows a scope",
+    )
+    reply_format: str | None = Field(
+        default=None,
+        description="How [reasoning and tool calls](models.md) are read. Unset: found from the chat template",
+    )
+    shared_prefixes: list[PrefixConfig] = Field(
+        default=[], description="Text that is [computed once for many tenants](prefixes.md)"
+    )
+    pinned_tokens: NonNegativeInt | None = Field(
+        default=None,
+        description="[Room](prefixes.md#room) for shared prefixes, including those added while the server "
+        "runs. Unset: what `shared_prefixes` take",
+    )
+    price: PriceConfig | None = Field(
+        default=None, description="What the model's tokens cost. Needed for tenants that have a budget"
+    )
+    upstream: UpstreamConfig | None = Field(
+        default=None, description="Runs the model on [vLLM, SGLang or llama.cpp](upstreams.md)"
+    )
+    provider: ProviderConfig | None = Field(
+        default=None, description="Has [a hosted service](providers.md) run the model, with no checkpoint"
+    )
 
     # What a pooling model's checkpoint may leave unsaid.
-    prompts: dict[Annotated[str, Field(min_length=1, max_length=128)], str] = Field(default={}, max_length=64)
-    default_prompt_name: str | None = None
-    matryoshka_dimensions: list[PositiveInt] = []
+    prompts: dict[Annotated[str, Field(min_length=1, max_length=128)], str] = Field(
+        default={},
+        max_length=64,
+        description="[Text put before each input](embeddings.md#prompts) of a model that doesn't generate, "
+        "by name. These add to the checkpoint's",
+    )
+    default_prompt_name: str | None = Field(
+        default=None, description="The prompt for an input that gets no other. Unset: the checkpoint's"
+    )
+    matryoshka_dimensions: list[PositiveInt] = Field(
+        default=[],
+        description="The widths that a request's `dimensions` may ask for. Unset: the checkpoint's",
+    )
 
     # The embedded engine's.
-    kv_cache_tokens: PositiveInt | None = None
-    kv_cache_dtype: Literal["int16", "float32"] = "int16"
-    quantize: Quantization | None = None
-    eviction: Eviction = "reserved"
-    working_share: float = Field(default=0.5, gt=0, le=1)
-    max_batch_tokens: int | None = Field(default=None, ge=1, le=8192)
-    max_queue: PositiveInt | None = None
+    kv_cache_tokens: PositiveInt | None = Field(
+        default=None,
+        description="The size of the embedded engine's [KV pool](configuration.md#the-kv-pool). Unset: by "
+        "the free memory",
+    )
+    kv_cache_dtype: Literal["int16", "float32"] = Field(
+        default="int16",
+        description="How the embedded engine stores keys and values. `int16` has a scale for each, and "
+        "takes half the memory",
+    )
+    quantize: Quantization | None = Field(
+        default=None,
+        description="Has the embedded engine use [integer arithmetic](quantization.md), which is faster",
+    )
+    eviction: Eviction = Field(
+        default="reserved",
+        description="`reserved` gives each tenant [its own allowance](configuration.md#the-kv-pool). "
+        "`pooled` keeps one LRU for all, and gives up P2",
+    )
+    working_share: float = Field(
+        default=0.5, gt=0, le=1, description="The part of the unpinned pool that is for running requests"
+    )
+    max_batch_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=8192,
+        description="Tokens in one step of the embedded engine. With many cores, try more. Unset: 128, or "
+        "512 for encoders",
+    )
+    max_queue: PositiveInt | None = Field(
+        default=None,
+        description="[The most work held](scheduling.md#the-queue), running or waiting. Unset: 2,048 "
+        "choices, 16,384 inputs for encoders, or 4,096 on an upstream or a provider",
+    )
 
     @property
     def runs_on(self) -> str:

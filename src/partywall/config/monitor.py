@@ -6,7 +6,16 @@ from partywall.config.section import Section
 
 
 class MonitorConfig(Section):
-    enabled: bool = True
-    threshold: int = Field(default=28, ge=4, le=10_000)  # the score at which a run of probes is flagged
-    tiny_output: PositiveInt = 8  # a prompt with a larger max_tokens is not looked at
-    throttle_rpm: PositiveInt | None = None  # None: alert only
+    enabled: bool = Field(default=True, description="Whether requests are watched for probing")
+    threshold: int = Field(
+        default=28,
+        ge=4,
+        le=10_000,
+        description="The score at which a run of probes is flagged: about that many guesses",
+    )
+    tiny_output: PositiveInt = Field(
+        default=8, description="A request is looked at if its client waited for at most this many tokens"
+    )
+    throttle_rpm: PositiveInt | None = Field(
+        default=None, description="Slows a flagged run to this many requests a minute. Unset: alerts only"
+    )

@@ -22,28 +22,75 @@ _FIELDS_IN_USE = {
 
 
 class ProviderConfig(Section):
-    api: Literal["openai", "anthropic"]
-    url: str
-    model: str = Field(min_length=1)
-    task: Literal["generate", "embed"] = "generate"
-    api_key_env: str | None = Field(default=None, min_length=1)
-    isolation: str = MARKER  # or the name of a field
-    accept_shared_grammar_cache: bool = False
-    serve_inconclusive: bool = False
-    concurrency: PositiveInt = 256  # requests that this process has open at once
+    api: Literal["openai", "anthropic"] = Field(description="The API that the service speaks")
+    url: str = Field(
+        description="Its base URL. `/v1` is added where it has no path, and for `anthropic` wherever it is "
+        "missing"
+    )
+    model: str = Field(min_length=1, description="The provider's name for the model")
+    task: Literal["generate", "embed"] = Field(
+        default="generate",
+        description="Chat, or [embeddings](providers.md#embeddings). The default is `embed` if `model` has "
+        "that in its name",
+    )
+    api_key_env: str | None = Field(
+        default=None, min_length=1, description="The environment variable that holds the key"
+    )
+    isolation: str = Field(
+        default=MARKER,
+        description="What keeps tenants apart: [`marker`](providers.md#the-marker), or the name of [a "
+        "field](providers.md#a-field)",
+    )
+    accept_shared_grammar_cache: bool = Field(
+        default=False,
+        description="Passes on schemas, forced calls and strict tools, though the provider may share its "
+        "cache of compiled schemas",
+    )
+    serve_inconclusive: bool = Field(
+        default=False, description="Serves, without P1, what verification could not clear"
+    )
+    concurrency: PositiveInt = Field(
+        default=256, description="Requests that one gateway [has open at once](providers.md#limits-and-usage)"
+    )
 
     # Where servers of OpenAI's API differ.
-    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None  # None: by the host
-    explicit_breakpoints: bool = False
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = Field(
+        default=None,
+        description="Set it for a proxy in front of OpenAI or Azure. Unset: `max_completion_tokens` at "
+        "their hosts, and `max_tokens` elsewhere",
+    )
+    explicit_breakpoints: bool = Field(
+        default=False,
+        description="Ends the declared prefix with `prompt_cache_breakpoint`, which OpenAI's models take "
+        "from gpt-5.6 on",
+    )
 
-    verify_tokens: PositiveInt = 5_000_000  # the most that verification may send in one interval
-    verify_samples: int = Field(default=64, ge=64, le=1000)  # fewer would miss an effect of D = 0.5
-    verify_primes: int | None = Field(default=None, ge=1, le=100)  # None: by the task
+    verify_tokens: PositiveInt = Field(
+        default=5_000_000,
+        description="The most tokens that [verification](providers.md#verification) may use in one interval",
+    )
+    verify_samples: int = Field(
+        default=64,
+        ge=64,
+        le=1000,
+        description="Samples in each arm of verification. 64 can see D = 0.48, and 250 can see 0.25",
+    )
+    verify_primes: int | None = Field(
+        default=None,
+        ge=1,
+        le=100,
+        description="How often a prompt is sent before it is probed. Unset: 1, or 25 for embeddings",
+    )
 
-    # In seconds.
-    start_timeout: PositiveFloat = 60
-    read_timeout: PositiveFloat = 600
-    verify_interval: PositiveFloat = 7 * 86_400
+    start_timeout: PositiveFloat = Field(
+        default=60, description="Seconds for which verification retries a request"
+    )
+    read_timeout: PositiveFloat = Field(
+        default=600,
+        description="Seconds without a piece of the reply after which a request fails. Keep-alives don't "
+        "count",
+    )
+    verify_interval: PositiveFloat = Field(default=7 * 86_400, description="Seconds for which a pass holds")
 
     @property
     def field(self) -> str | None:

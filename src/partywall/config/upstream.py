@@ -11,22 +11,59 @@ SGLANG_HEALTH_TIMEOUT = 30  # its /health waits up to 20 s for a busy scheduler
 
 
 class UpstreamConfig(Section):
-    kind: Literal["vllm", "sglang", "llama.cpp"]
-    urls: list[str] = Field(min_length=1, max_length=64)  # one for each replica
-    model: str | None = Field(default=None, min_length=1)  # vLLM's name for it; default: the first it lists
-    api_key_env: str | None = Field(default=None, min_length=1)
-    prefix_secret_env: str | None = Field(default=None, min_length=1)  # signs prefixes for the plug-in
-    concurrency: PositiveInt = 256  # sequences that this process runs at once on each replica
-    spill_over: bool | None = None  # None: wherever that doesn't give up P2
-    serve_inconclusive: bool = False
-    accept_shared_grammar_cache: bool = False
+    kind: Literal["vllm", "sglang", "llama.cpp"] = Field(description="The engine")
+    urls: list[str] = Field(min_length=1, max_length=64, description="Each replica's own address")
+    model: str | None = Field(
+        default=None,
+        min_length=1,
+        description="vLLM's name for the model or the adapter. Unset: the first that it lists",
+    )
+    api_key_env: str | None = Field(
+        default=None, min_length=1, description="The environment variable that holds the engines' key"
+    )
+    prefix_secret_env: str | None = Field(
+        default=None,
+        min_length=1,
+        description="The environment variable that holds the secret for [changing the plug-in's "
+        "prefixes](vllm-plugin.md#change-them-while-it-runs)",
+    )
+    concurrency: PositiveInt = Field(
+        default=256,
+        description="Sequences that one gateway runs at once on each replica. Set it to what the engine "
+        "runs at once",
+    )
+    spill_over: bool | None = Field(
+        default=None,
+        description="Whether a request may leave its scope's replica when that is busy, which gives up P2. "
+        "Unset: it may, unless P2 holds",
+    )
+    serve_inconclusive: bool = Field(
+        default=False, description="Uses a replica whose verification showed nothing. P1 is then not reported"
+    )
+    accept_shared_grammar_cache: bool = Field(
+        default=False,
+        description="Passes on schemas and forced tool calls. An engine's cache of grammars has no salt, so "
+        "a tenant can time whether another has used a schema",
+    )
 
-    # In seconds.
-    start_timeout: PositiveFloat = 60
-    read_timeout: PositiveFloat = 600
-    health_interval: PositiveFloat = 2
-    health_timeout: PositiveFloat = 15
-    verify_interval: PositiveFloat = 600
+    start_timeout: PositiveFloat = Field(
+        default=60,
+        description="Seconds that start-up waits for a first replica to answer, or for the others' "
+        "verification once one serves",
+    )
+    read_timeout: PositiveFloat = Field(
+        default=600,
+        description="Seconds without a token after which a request fails, even one that [the plug-in has "
+        "paused](vllm-plugin.md#taking-turns). Keep-alives don't count",
+    )
+    health_interval: PositiveFloat = Field(default=2, description="Seconds between health checks")
+    health_timeout: PositiveFloat = Field(
+        default=15,
+        description="Seconds for one health check. SGLang's default is 30, since its own check may take 20",
+    )
+    verify_interval: PositiveFloat = Field(
+        default=600, description="Seconds between [verifications](upstreams.md#verification)"
+    )
 
     @field_validator("urls")
     @classmethod
