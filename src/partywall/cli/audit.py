@@ -27,7 +27,12 @@ def command(
         str | None, typer.Argument(help="Your own endpoint, with OpenAI's or Anthropic's API.")
     ] = None,
     key_a: Annotated[
-        str | None, typer.Option(metavar="KEY", envvar="PARTYWALL_KEY_A", help="One tenant's API key.")
+        str | None,
+        typer.Option(
+            metavar="KEY",
+            envvar="PARTYWALL_KEY_A",
+            help="One tenant's API key. For a server without keys, any word.",
+        ),
     ] = None,
     key_b: Annotated[
         str | None, typer.Option(metavar="KEY", envvar="PARTYWALL_KEY_B", help="Another tenant's API key.")
@@ -39,11 +44,18 @@ def command(
         str | None, typer.Option(metavar="SALT", help="The cache_salt to send with key B.")
     ] = None,
     model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Repeatable. By default, every listed model.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A model to check. Repeatable. By default, all that are listed, if 8 or fewer.",
+        ),
     ] = None,
     route: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Repeatable: chat, messages, a path, and so on. By default, all."),
+        typer.Option(
+            metavar="NAME",
+            help="A route to check, by name or path, such as chat. Repeatable. By default, all.",
+        ),
     ] = None,
     preset: Annotated[
         Preset | None,
@@ -52,7 +64,10 @@ def command(
     samples: Annotated[
         int | None,
         typer.Option(
-            min=24, max=5000, metavar="N", help="Samples an arm. By default, sized to the endpoint."
+            min=24,
+            max=5000,
+            metavar="N",
+            help="The most samples in each arm. By default about 85 to 250, by the endpoint's speed.",
         ),
     ] = None,
     primes: Annotated[
@@ -61,7 +76,7 @@ def command(
             min=1,
             max=100,
             metavar="N",
-            help="Priming requests a trial: 1 by default; more for many replicas.",
+            help="Priming requests in each trial: 1 by default, and more for many replicas.",
         ),
     ] = None,
     max_requests: Annotated[

@@ -23,17 +23,23 @@ Wait = Annotated[float, typer.Option(min=0, help="Seconds to wait for running se
 @app.command()
 def add(
     name: Name,
-    model: Annotated[str, typer.Option("--model", metavar="MODEL", help="As requests name it.")],
-    file: Annotated[Path, typer.Option("--file", metavar="FILE", help="Its text.")],
+    model: Annotated[str, typer.Option("--model", metavar="MODEL", help="The model, as requests name it.")],
+    file: Annotated[Path, typer.Option("--file", metavar="FILE", help="The file that holds its text.")],
     role: Annotated[
         str | None,
-        typer.Option("--role", metavar="ROLE", help="system, developer or user; or none, for a raw prefix."),
+        typer.Option(
+            "--role",
+            metavar="ROLE",
+            help="Make the text a chat's first message: system, developer or user. "
+            "Without a role, or with none, it begins a raw completion.",
+        ),
     ] = None,
     audience: Annotated[
         str | None, typer.Option(metavar="A,B", help="The tenants that share it, or all.", show_default="all")
     ] = None,
     tools: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A JSON list of tools, as chat requests send them.")
+        Path | None,
+        typer.Option(metavar="FILE", help="With a role: a JSON list of tools, as chat requests send them."),
     ] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Change the prefix of this name. What you leave out is kept.")
