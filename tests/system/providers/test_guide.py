@@ -10,7 +10,7 @@ from tests.support.provider import KEY, Provider, marker_of
 from tests.support.server import Server
 from tests.system.providers.shapes import chat
 
-GUIDE = Path(__file__).parents[3] / "docs/hosted-providers.md"
+GUIDE = Path(__file__).parents[3] / "docs/guides/provider.md"
 
 
 def test_ten_lines_give_two_isolated_customers(tmp_path):
