@@ -15,7 +15,7 @@ ENTRYPOINT ["partywall", "vllm"]
 
 FROM python:3.11-slim AS gateway
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir "$(echo /wheel/*.whl)[postgres,valkey]" \
+    pip install --no-cache-dir "$(echo /wheel/*.whl)[otel,postgres,valkey]" \
     && useradd --uid 10001 --user-group --create-home --home-dir /data partywall
 # The store, the downloaded models and the compiled kernels all live in /data.
 ENV HOME=/data PARTYWALL_DATA_DIR=/data/store PARTYWALL_HOST=0.0.0.0

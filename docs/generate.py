@@ -25,8 +25,8 @@ models:
 ```
 
 These are all the keys of the config file. [Configuration](configuration.md) says how the file, the
-environment and flags combine. An empty default means that the key is unset. A change to a key that a reload
-doesn't apply needs a restart."""
+environment and flags combine. An empty default means that the key is unset. A change to a key that a
+[reload](operations.md#reloading) doesn't apply needs a restart."""
 
 COMMANDS = """# Commands
 

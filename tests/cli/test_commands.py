@@ -1,13 +1,15 @@
 import csv
 import io
 import json
+from importlib.metadata import version
 
 import pytest
 
 from partywall.tenancy.alerts import AlertRecord, write_alerts
 from partywall.tenancy.directory import Directory
-from partywall.tenancy.usage import UsageRecord, write_usage
+from partywall.tenancy.usage import UsageRecord
 from tests.support.commands import command
+from tests.support.records import write_records
 
 
 @pytest.fixture
@@ -33,7 +35,7 @@ def test_settings_are_set_kept_and_cleared(partywall):
     partywall(
         "tenant add acme --rpm 5 --tpm 900 --cache-tokens 0 --isolate-users --models a,b --rotate-every 1d"
     )
-    partywall("tenant set acme --rpm none --cache-ttl 2m --weight 0.5")
+    partywall("tenant set acme --rpm none --cache-ttl 2m --weight 0.5 --budget 12.50 --budget-period Week")
     assert json.loads(partywall("tenant list --json").out) == [
         {
             "name": "acme",
@@ -49,6 +51,9 @@ def test_settings_are_set_kept_and_cleared(partywall):
             "rotate_every": 86400,
             "response_ttl": 86400,
             "disk_tokens": None,
+            "budget": "12.5",
+            "budget_period": "week",
+            "budget_alert": 80,
         }
     ]
     row = partywall(
@@ -68,16 +73,19 @@ def test_settings_are_set_kept_and_cleared(partywall):
         "-",
         "86400",
         "-",
+        "12.5",
+        "week",
+        "80",
     ]
 
 
 def test_the_flag_beats_the_environment_which_beats_the_file(partywall, tmp_path, monkeypatch):
     (tmp_path / "partywall.yaml").write_text("data_dir: from-file")
     config = f"--config {tmp_path}/partywall.yaml"
-    assert "/from-flag/" in partywall(f"tenant list {config} --data-dir {tmp_path}/from-flag").err
-    assert "/data/" in partywall(f"tenant list {config}").err
+    assert "/from-flag:" in partywall(f"tenant list {config} --data-dir {tmp_path}/from-flag").err
+    assert "/data:" in partywall(f"tenant list {config}").err
     monkeypatch.delenv("PARTYWALL_DATA_DIR")
-    assert f"{tmp_path}/from-file/" in partywall(f"tenant list {config}").err
+    assert f"{tmp_path}/from-file:" in partywall(f"tenant list {config}").err
 
 
 @pytest.mark.parametrize(
@@ -86,6 +94,9 @@ def test_the_flag_beats_the_environment_which_beats_the_file(partywall, tmp_path
         ("tenant add acme", "already exists"),
         ("tenant add new --rpm lots", "--rpm must be a whole number"),
         ("tenant add new --concurrency 0", "concurrency"),
+        ("tenant set acme --budget $5", "--budget must be a number"),
+        ("tenant set acme --budget 1e999999999", "budget"),
+        ("tenant set acme --budget-period year", "'day', 'week' or 'month'"),
         ("tenant set acme", "give a setting"),
         ("tenant set acme --cache-ttl soon", "--cache-ttl must be a duration"),
         ("tenant suspend nobody", "no such tenant"),
@@ -114,11 +125,42 @@ def test_erase_asks_first(partywall, store):
     assert json.loads(partywall("tenant erase acme --json").out)["confirmed"]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "tenant list",
+        "tenant set a --rpm 1",
+        "key add a",
+        "key list",
+        "prefix list",
+        "usage",
+        "alerts",
+        "budgets",
+    ],
+)
+def test_a_mistyped_data_folder_is_not_made(partywall, tmp_path, line):
+    result = partywall(f"{line} --data-dir {tmp_path}/typo")
+    assert (result.status, "there is no store in" in result.err, (tmp_path / "typo").exists()) == (
+        2,
+        True,
+        False,
+    )
+
+
+def test_the_version_is_the_packages(partywall):
+    assert partywall("--version").out == f"partywall {version('partywall')}\n"
+
+
+def test_a_loss_stays_a_number_in_a_spreadsheet(partywall, store):
+    write_records(store, [UsageRecord(0, "r", "acme", "key_1", "m", 8, 0, 0, "completed", 8, "1 1 1.25 0")])
+    assert partywall("usage --format csv").out.split()[1].endswith(",0.00001,-0.000002,0")
+
+
 def test_exports_agree_and_hold_no_formula(partywall, store):
     assert json.loads(partywall("usage --format json").out) == []
     assert partywall("usage --format csv").out.startswith("tenant,model,requests,")
     models = ["=1+1", "@SUM(A1)", " -2", "a;=1", 'org/a-b,"c"']
-    write_usage(
+    write_records(
         store, [UsageRecord(0, model, "acme", "key_1", model, 9, 4, 2, "completed") for model in models]
     )
     rows = list(csv.DictReader(io.StringIO(partywall("usage --format csv").out)))

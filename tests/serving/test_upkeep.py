@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from partywall.core.errors import SetupError
+from partywall.serving import upkeep as upkeeping
 from partywall.serving.tending import Tender
 from tests.support.protocols import CHAT, answer_of, hello
-from tests.support.scripted import Scripted, scripted
+from tests.support.scripted import Scripted, eventually, scripted
 
 
 async def names(model):
@@ -27,17 +28,39 @@ async def test_a_model_is_added_replaced_and_removed_beside_a_running_request(to
             assert (
                 answer_of(await model.http.post(CHAT, json=hello(CHAT, model="new"))).text == backend.script
             )
-        assert (await names(model), first.closed, second.closed) == (["m", "new"], True, False)
+        await eventually(lambda: first.closed)
+        assert (await names(model), second.closed) == (["m", "new"], False)
 
         model.server.tenancy.store.add_tenant("later")
         await model.server.tenancy.directory.catch_up()
         assert (first.tenants, second.tenants) == (["acme"], ["acme", "later"])
 
-        await upkeep.remove("new")
+        upkeep.remove("new")
         assert (await model.http.post(CHAT, json=hello(CHAT, model="new"))).status_code == 404
-        assert second.closed
+        await eventually(lambda: second.closed)
         go_on.set()
         assert answer_of(await running).text == "Undisturbed"
+
+
+@pytest.mark.parametrize("cause", ["time", "erasure"])
+async def test_a_removed_model_keeps_its_request_and_still_hears_of_erasures(tokenizer, monkeypatch, cause):
+    async def erase(tenant):
+        erased.append((tenant, model.closed))
+
+    monkeypatch.setattr(upkeeping, "RETIREMENT_SECONDS", 0.1 if cause == "time" else 600)
+    async with scripted(tokenizer, "plain", "Never whole") as model:
+        started, erased, model.erase = asyncio.Event(), [], erase
+        model.after_first_token = lambda: started.set() or asyncio.Event().wait()
+        running = asyncio.create_task(model.http.post(CHAT, json=hello(CHAT)))
+        await started.wait()
+        model.server.upkeep.remove("m")
+        if cause == "erasure":
+            model.server.tenancy.store.erase("acme")
+        code = (await running).json()["error"]["code"]
+        await eventually(lambda: model.closed)
+        assert (code, erased) == (
+            ("model_changed", []) if cause == "time" else ("unknown_tenant", [("acme", False)])
+        )
 
 
 async def test_a_model_that_fails_to_get_ready_is_never_listed(tokenizer):

@@ -15,6 +15,6 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
         for path in (ROOT / "src/partywall").rglob("*")
         if path.is_file() and "__pycache__" not in path.parts
     }
-    assert "partywall/http/admin/page.html" in files
+    assert "partywall/http/admin/console/templates/base.html" in files
     with ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert files - set(wheel.namelist()) == set()

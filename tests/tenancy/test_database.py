@@ -163,11 +163,16 @@ def test_a_store_of_the_first_release_opens_whole_and_stays_usable_by_it(tmp_pat
             connection.exec_driver_sql(FIRST_USAGE.format(2))
         (total,) = UsageReport(store).totals()
         assert (total["requests"], total["prompt_tokens"], total["cache_write_tokens"]) == (2, 18, 0)
+        assert (total["cost"], total["saved"], total["unpriced"]) == (None, None, 2)
+        assert [row["requests"] for by in ("day", "hour") for row in UsageReport(store).totals(by)] == [2, 2]
         assert store.tenant("acme").settings.model_dump() == FIRST_SETTINGS | {
             "response_ttl": 86_400,
             "disk_tokens": None,
+            "budget": None,
+            "budget_period": "month",
+            "budget_alert": 80,
         }
-        store.set_tenant("acme", response_ttl=60)
+        store.set_tenant("acme", response_ttl=60, budget="1.5")
         store.add_tenant("globex", rpm=5, isolate_users=True, response_ttl=0)
         assert [tenant.settings.response_ttl for tenant in store.tenants()] == [60, 0]
         # That release refuses a later version here, and any setting that it doesn't know.
@@ -178,3 +183,25 @@ def test_a_store_of_the_first_release_opens_whole_and_stays_usable_by_it(tmp_pat
             assert [row.settings for row in connection.execute(schema.tenants.select())] == [
                 FIRST_SETTINGS
             ] * 2
+
+
+@pytest.mark.parametrize("gone", ["", "partywall.db", "partywall.db-wal", "partywall.db-shm"])
+def test_a_store_whose_files_are_taken_away_fails_until_they_are_back(store, tmp_path, gone):
+    path = tmp_path / "data" / gone
+    path.rename(tmp_path / "away")
+    for use in (store.tenants, lambda: store.add_tenant("acme")):
+        with pytest.raises(SetupError, match="was deleted, moved or replaced"):
+            use()
+    assert not path.exists()
+    if gone:
+        path.touch()
+        with pytest.raises(SetupError, match="was deleted, moved or replaced"):
+            store.tenants()
+    (tmp_path / "away").rename(path)
+    assert store.tenants() == []
+
+
+def test_only_what_adds_something_makes_a_store(tmp_path, database_url):
+    with pytest.raises(SetupError, match="there is no store in"):
+        Store.open(tmp_path / "typo", database_url, may_create=False)
+    assert not (tmp_path / "typo").exists()

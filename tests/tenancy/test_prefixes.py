@@ -1,3 +1,5 @@
+import os
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -19,7 +21,8 @@ def put(store, name, audience=None, size=0):
 
 
 def files_of(folder):
-    return b"".join(file.read_bytes() for file in folder.glob("partywall.db*"))
+    """In another process, since closing a file here would drop the locks that SQLite has on it."""
+    return subprocess.check_output(["cat", os.devnull, *folder.glob("partywall.db*")])
 
 
 def test_a_prefix_that_was_measured_beside_others_than_there_are_is_not_stored(any_store):

@@ -16,7 +16,8 @@ from partywall.tenancy.journal import Journal
 from partywall.tenancy.leases import Leases
 from partywall.tenancy.store import Store
 from partywall.tenancy.times import parse_period, parse_time
-from partywall.tenancy.usage import UsageRecord, UsageReport, write_usage
+from partywall.tenancy.usage import UsageRecord, UsageReport
+from tests.support.records import write_records
 
 
 def record(at, tenant="acme", outcome="completed"):
@@ -35,10 +36,10 @@ def test_usage_is_summed_by_period_and_tenant(any_store):
         record("2026-03-31T23:30", "globex"),
         record("2026-04-01"),
     ]
-    write_usage(any_store, records[:3])
-    write_usage(any_store, records)
+    write_records(any_store, records[:3])
+    write_records(any_store, records)
     march = UsageReport(any_store, "acme", *parse_period("2026-03", "2026-04"))
-    assert march.totals() == [
+    assert list(march.totals()) == [
         {
             "tenant": "acme",
             "model": 'mo"dèl',
@@ -49,6 +50,9 @@ def test_usage_is_summed_by_period_and_tenant(any_store):
             "aborted": 1,
             "failed": 1,
             "cache_write_tokens": 14,
+            "cost": None,
+            "saved": None,
+            "unpriced": 2,
         }
     ]
     assert [row["hour"] for row in march.totals("hour")] == ["2026-03-01T00", "2026-03-31T23"]
@@ -70,7 +74,7 @@ async def test_a_server_that_cannot_write_refuses_requests_and_loses_nothing(tmp
     with closing(Store.open(tmp_path)) as store:
         strict, patient = StoreHealth(grace=0), StoreHealth(grace=600)
         directory = Directory(store, strict)
-        journal = Journal(store, directory, strict)
+        journal = Journal(store, directory, strict, print)
         await journal.start()
         journal.record(record("2026-03-01"))
         with closing(sqlite3.connect(tmp_path / "partywall.db")) as other:

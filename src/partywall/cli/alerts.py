@@ -16,7 +16,9 @@ def command(
     since: Annotated[
         str | None, typer.Option(metavar="WHEN", help="From this date or time (UTC), or so long ago: 24h.")
     ] = None,
-    limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many of the latest to show.")] = 1000,
+    limit: Annotated[
+        int, typer.Option(min=1, max=10**9, metavar="N", help="How many of the latest to show.")
+    ] = 1000,
     data_dir: DataDir = None,
     config: ConfigFile = None,
 ) -> None:

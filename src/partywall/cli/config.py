@@ -13,11 +13,12 @@ app = typer.Typer(help="Work with a config file.", no_args_is_help=True)
 
 
 @app.command()
-def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
+def check(file: Annotated[Path, typer.Argument(metavar="FILE", help="The config file to check.")]) -> None:
     """Check a config file and the prefix files that it names. Of a model, only its settings are fetched."""
     from partywall.config.loading import load_config
     from partywall.core.errors import SetupError
     from partywall.core.partition import Partition
+    from partywall.serving.loading import check_settings
     from partywall.text.prefixes import prefix_text
 
     config = load_config(file)
@@ -29,6 +30,8 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
             Partition.plan(
                 pool_tokens=model.kv_cache_tokens, window=model.max_model_len, pinned=0, page_size=1
             )
+        if model.provider:
+            check_settings(model, model.provider.task)
         source = model.provider.model if model.provider else model.source
         lines.append(f"{model.name}: {source} on {model.runs_on}")
         for index, prefix in enumerate(model.shared_prefixes):

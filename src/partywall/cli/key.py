@@ -27,7 +27,7 @@ def add(
     expires: Annotated[
         str | None, typer.Option(metavar="WHEN", help="A date, or a duration such as 90d.")
     ] = None,
-    label: Annotated[str, typer.Option(help="A note for `key list`.")] = "",
+    label: Annotated[str, typer.Option(metavar="TEXT", help="A note for `key list`.")] = "",
     data_dir: DataDir = None,
     config: ConfigFile = None,
 ) -> None:

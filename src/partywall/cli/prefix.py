@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Change shared prefixes, and find out why a request misses one.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="The prefix's name.")]
-Wait = Annotated[float, typer.Option(min=0, help="Seconds to wait for running servers to confirm.")]
+Wait = Annotated[
+    float, typer.Option(min=0, metavar="SECONDS", help="Seconds to wait for running servers to confirm.")
+]
 
 
 @app.command()

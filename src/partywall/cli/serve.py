@@ -20,11 +20,13 @@ def command(
     config_file: ConfigFile = None,
     data_dir: DataDir = None,
     host: Annotated[
-        str | None, typer.Option(help="The address for tenants.", show_default="127.0.0.1")
+        str | None, typer.Option(metavar="ADDRESS", help="The address for tenants.", show_default="127.0.0.1")
     ] = None,
-    port: Annotated[int | None, typer.Option(help="The port for tenants.", show_default="8000")] = None,
+    port: Annotated[
+        int | None, typer.Option(metavar="N", help="The port for tenants.", show_default="8000")
+    ] = None,
     admin_port: Annotated[
-        int | None, typer.Option(help="The port for the operator.", show_default="8001")
+        int | None, typer.Option(metavar="N", help="The port for the operator.", show_default="8001")
     ] = None,
 ) -> None:
     """Serve models to tenants. SIGHUP reads the config file again."""

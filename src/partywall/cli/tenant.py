@@ -40,7 +40,8 @@ ModelNames = Annotated[
     str | None, typer.Option(metavar="A,B", help="The models that it may use, or all.", show_default="all")
 ]
 Weight = Annotated[
-    float | None, typer.Option(help="Its share of a busy engine, where the others have 1.", show_default="1")
+    float | None,
+    typer.Option(metavar="X", help="Its share of a busy engine, where the others have 1.", show_default="1"),
 ]
 CacheTokens = Annotated[
     str | None,
@@ -168,7 +169,9 @@ def rotate_scope(name: Name, data_dir: DataDir = None, config: ConfigFile = None
 def erase(
     name: Name,
     yes: Annotated[bool, typer.Option("--yes", help="Don't ask first.")] = False,
-    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for running servers to confirm.")] = 20,
+    wait: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Seconds to wait for running servers to confirm.")
+    ] = 20,
     as_json: AsJson = False,
     data_dir: DataDir = None,
     config: ConfigFile = None,
@@ -193,7 +196,9 @@ def erase(
 @app.command()
 def log(
     name: Annotated[str | None, typer.Argument(help="Only this tenant's changes.")] = None,
-    limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many of the latest to show.")] = 1000,
+    limit: Annotated[
+        int, typer.Option(min=1, max=10**9, metavar="N", help="How many of the latest to show.")
+    ] = 1000,
     as_json: AsJson = False,
     data_dir: DataDir = None,
     config: ConfigFile = None,

@@ -20,7 +20,7 @@ _FORMULA = re.compile(r"(^|[;\t\r\n])(?=\s*[-=+@])")
 
 def command(
     output: Annotated[
-        Literal["table", "csv", "json"], typer.Option("--format", help="How to print it.")
+        Literal["table", "csv", "json"], typer.Option("--format", metavar="FORMAT", help="How to print it.")
     ] = "table",
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant.")] = None,
     since: Annotated[
@@ -29,7 +29,8 @@ def command(
     ] = None,
     until: Annotated[str | None, typer.Option(metavar="WHEN", help="Up to, and not including, this.")] = None,
     by: Annotated[
-        Literal["total", "month", "day", "hour", "request"], typer.Option(help="What a row covers.")
+        Literal["total", "month", "day", "hour", "request"],
+        typer.Option(metavar="SPAN", help="What a row covers."),
     ] = "total",
     data_dir: DataDir = None,
     config: ConfigFile = None,

@@ -127,12 +127,12 @@ class Reloader:
 
     async def _announce(self, reloaded: Reloaded, store: Store) -> None:
         changes = {kind: names for kind, names in asdict(reloaded).items() if names}
-        log.info("reloaded", extra={"fields": changes})
-        if reloaded.needs_restart:
-            log.warning("these keys change only with a restart: %s", ", ".join(reloaded.needs_restart))
         with suppress(StoreUnavailable):  # which the journal logs
             await self._upkeep.report()
             await store.in_thread(store.note_reload, changes)
+        log.info("reloaded", extra={"fields": changes})
+        if reloaded.needs_restart:
+            log.warning("these keys change only with a restart: %s", ", ".join(reloaded.needs_restart))
 
     def _load(self, config: ModelConfig) -> ServedModel:
         stamp = _stamp(config)  # first, so that a file which changes meanwhile is read again next time

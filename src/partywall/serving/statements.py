@@ -32,6 +32,10 @@ class Statements:
             raise Forbidden("An end user's token can't read its tenant's usage.")
         tenant, (start, end) = context.caller.tenant, parse_period(since, until)
         end = period_around(time.time(), "day")[1] if end is None else end
+        if not DAY <= end <= time.time() + MAX_DAYS * DAY:
+            raise InvalidRequest(
+                f"until must be after 1970, and at most {MAX_DAYS} days ahead.", param="until"
+            )
         start = period_around(end - 1, tenant.settings.budget_period)[0] if start is None else start
         # Part of a day would be summed from the records of all tenants, which none may make the store do.
         for name, moment in (("until", end), ("since", start)):

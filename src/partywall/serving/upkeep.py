@@ -7,6 +7,7 @@ from collections import Counter
 from math import inf
 from pathlib import Path
 from typing import Protocol
+from weakref import ref
 
 from partywall.core.backend import Backend
 from partywall.core.errors import SetupError, Unavailable
@@ -19,6 +20,8 @@ from partywall.tenancy.service import Tenancy
 log = logging.getLogger(__name__)
 
 RETIREMENT_SECONDS = 600  # for the requests on a model that was replaced or removed
+
+_COLLECTION_DELAYS = (0.1, 2, 10, 60)
 
 
 class OpenRequests(Protocol):
@@ -142,7 +145,9 @@ class Upkeep:
         tender.is_retiring = True
         self._retiring.append(tender)
         if self._tasks:  # or the server is stopping, and `close` will
-            self._tasks.create_task(finish()).add_done_callback(_free_memory)
+            self._tasks.create_task(
+                _free_memory(self._tasks.create_task(finish()), ref(tender.model.backend))
+            )
 
     async def _withdraw_reports(self) -> None:
         store = self._tenancy.store
@@ -223,8 +228,13 @@ class Upkeep:
         return {name for name, tenant in self._tenancy.directory.tenants.items() if tenant.status == "erased"}
 
 
-def _free_memory(_: object) -> None:
-    """A model's parts refer to each other, and start-up may have frozen them."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
+async def _free_memory(retirement: asyncio.Task[None], backend: ref[Backend]) -> None:
+    """A model's parts refer to each other, and are frozen. A request may hold them a little longer, too."""
+    await retirement
+    for seconds in _COLLECTION_DELAYS:
+        await asyncio.sleep(seconds)
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+        if backend() is None:
+            return

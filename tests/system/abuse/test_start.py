@@ -1,5 +1,6 @@
 """A start that fails says why in one line."""
 
+import json
 import os
 import signal
 import socket
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import httpx
 import pytest
 import yaml
 
@@ -28,7 +30,12 @@ def configure(tmp_path, tiny_checkpoint):
 def complaint(file, **env):
     done = partywall("serve", "--config", file, check=False, env=env)
     assert done.returncode == 2
-    (line,) = (done.stdout + done.stderr).splitlines()
+    return the_only_line(done.stdout + done.stderr)
+
+
+def the_only_line(output):
+    """Beside those that tell of each step."""
+    (line,) = [line for line in output.splitlines() if '"level":"info"' not in line]
     return line
 
 
@@ -51,7 +58,7 @@ def test_too_little_memory(configure):
     assert "lower kv_cache_tokens" in complaint(configure({"kv_cache_tokens": 10**12}))
 
 
-def test_an_interrupt_while_a_model_loads(configure, tmp_path):
+def test_while_a_model_loads_the_server_says_so_lives_and_can_be_interrupted(configure, tmp_path):
     (model := tmp_path / "model").mkdir()
     os.mkfifo(model / "config.json")  # reading it lasts as long as we like
 
@@ -63,9 +70,15 @@ def test_an_interrupt_while_a_model_loads(configure, tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             pipe = wait_for(reading, 120)
+            opening, loading = (json.loads(process.stdout.readline()) for _ in range(2))
+            assert (opening["event"], loading["event"]) == ("opening the store", f"loading {model}")
+            process.send_signal(signal.SIGHUP)
+            with httpx.Client(base_url=f"http://127.0.0.1:{opening['port']}") as client:
+                statuses = [client.get(path).status_code for path in ("/livez", "/readyz", "/v1/models")]
+            assert statuses == [200, 503, 503]
             process.send_signal(signal.SIGINT)
             os.close(pipe)
-            (line,) = process.communicate(timeout=60)[0].splitlines()
+            line = the_only_line(process.communicate(timeout=60)[0])
         finally:
             process.kill()
     assert (process.returncode, line.partition(".")[0]) == (130, "Stopped before it was ready")

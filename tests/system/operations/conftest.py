@@ -28,7 +28,12 @@ def server(tmp_path_factory, upstream):
     ]
     chat = {"name": "chat", "source": CHAT_MODEL, "max_model_len": 2048, "kv_cache_tokens": 32768}
     embed = {"name": "embed", "source": "sentence-transformers/all-MiniLM-L6-v2"}
-    models = [{**chat, "shared_prefixes": prefixes}, embed, upstream.model]
+    price = {"input": 2000, "cached": 500, "cache_write": 3000, "output": 10_000}
+    models = [
+        {**chat, "shared_prefixes": prefixes, "pinned_tokens": 256, "price": price},
+        embed,
+        upstream.model,
+    ]
     config = {"models": models, "tenant_queue": 2, "monitor": {"throttle_rpm": 1}}
     with Operated(tmp_path_factory.mktemp("operated"), config) as server:
         yield server

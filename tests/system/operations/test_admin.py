@@ -1,13 +1,12 @@
-"""The admin port: its credential, its API and its page."""
+"""The admin port: its credential and its API."""
 
 import httpx
 import pytest
-from playwright.sync_api import sync_playwright
 
 from partywall.http.admin import app
-from partywall.tenancy.alerts import AlertRecord, write_alerts
 from partywall.tenancy.keys import id_of
-from tests.support.services import program
+from partywall.tenancy.usage import UsageRecord
+from tests.support.records import write_records
 
 ROUTES = [(method, path.format(name="acme")) for path, methods in app.ROUTES.items() for method in methods]
 
@@ -65,7 +64,6 @@ def test_a_replica_is_drained_and_resumed(server, relay):
         (replica,) = server.admin.post("/admin/replicas/drain", json=named).json()["data"]
         assert (replica["model"], replica["draining"]) == ("relay", True)
         assert server.metric("replica_serving", **named) == 0
-        assert f"{relay.engine.url}: draining" in server.admin.get("/").text
     finally:
         server.admin.post("/admin/replicas/resume", json=named)
     assert server.ask("acme").is_success
@@ -86,6 +84,8 @@ def test_a_replica_is_drained_and_resumed(server, relay):
         ("POST", "/admin/keys", '{"tenant": "acme", "kind": "admin"}', 400, "one tenant"),
         ("POST", "/admin/keys", '{"tenant": "acme", "expires": "9999-12-31"}', 400, "expires"),
         ("GET", "/admin/tenants/%00", "", 404, "no such tenant"),
+        ("GET", "/admin/usage?after=%C3%A9", "", 400, "`next` of an earlier page"),
+        ("POST", "/admin/reload", '{"dry_run": true}', 400, "dry_run"),
         ("GET", "/admin/usage?by=week", "", 400, "by"),
         ("GET", "/admin/usage?since=999999999w", "", 400, "since"),
         ("POST", "/admin/replicas/drain", '{"url": 5}', 404, "no such replica"),
@@ -98,37 +98,19 @@ def test_a_mistake_is_named(server, method, path, body, status, cause):
     assert cause in reply.json()["error"]["message"]
 
 
-def test_the_page_in_a_browser(server):
-    server.add("watched", rpm=2, cache_tokens=128)
-    for _ in range(3):
-        server.ask("watched", model="chat", prompt=list(range(4000, 4040)), ignore_eos=True)
-    hostile = "<img src=x onerror=alert(1)>"
-    write_alerts(server.store, [AlertRecord("sweep", "32 candidates in 4 s", "watched", hostile)])
-    viewer = {"username": "anyone", "password": server.store.add_key(None, kind="viewer")}
-    chromium = program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        page = browser.new_page(http_credentials=viewer, viewport={"width": 390, "height": 800})
-        fetched, complaints = set(), []
-        page.on("request", lambda request: fetched.add(request.url))
-        page.on("console", complaints.append)
-        page.goto(server.admin_url)
-
-        def cells(table, name):
-            row = page.get_by_role("table", name=table).get_by_role("row").filter(has_text=name)
-            return [" ".join(text.split()) for text in row.locator("td").all_inner_texts()]
-
-        assert cells("Tenants", "watched") == [
-            "2",
-            "80",
-            "8",
-            "40%",
-            "32 of 128",
-            "1 1 rate_limit_exceeded",
-            "0",
-        ]
-        assert cells("Models", "chat")[3:] == ["holds"] * 7
-        assert cells("Models", "relay")[3:] == ["holds", "no", "no", "no", "holds", "no", "no"]
-        assert cells("Alerts", "watched")[1:] == ["sweep", f"watched user {hostile}", "32 candidates in 4 s"]
-        assert page.locator("img, script, form, button").count() == 0
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        assert (fetched, complaints) == ({f"{server.admin_url}/"}, [])
+def test_usage_is_streamed_whole_or_paged(server):
+    server.add("paged")
+    hours = range(0, 1300 * 3_600_000, 3_600_000)
+    write_records(
+        server.store, [UsageRecord(at, "r", "paged", "k", "m", 9, 4, 2, "completed") for at in hours]
+    )
+    asked = {"by": "hour", "tenant": "paged"}
+    whole = server.admin.get("/admin/usage", params=asked)
+    assert (list(whole.json()), whole.headers["transfer-encoding"]) == (["data"], "chunked")
+    pages = [server.admin.get("/admin/usage", params=asked | {"limit": 650}).json()]
+    while pages[-1]["next"]:
+        pages.append(
+            server.admin.get("/admin/usage", params=asked | {"limit": 650, "after": pages[-1]["next"]}).json()
+        )
+    assert [len(page["data"]) for page in pages] == [650, 650]
+    assert pages[0]["data"] + pages[1]["data"] == whole.json()["data"]

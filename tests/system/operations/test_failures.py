@@ -1,5 +1,6 @@
 """Servers that are stopped, killed, or cut off from what they depend on."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -118,3 +119,14 @@ def test_two_gateways_share_tenants_and_limits_and_fail_closed(tmp_path, relay, 
         receipt = one.admin.post("/admin/tenants/five/erase").json()
         assert (receipt["confirmed"], len(receipt["unreachable"])) == (True, 2)
         assert "hunter2" not in one.output
+
+
+def test_a_data_folder_that_is_deleted_stops_the_serving(tmp_path, relay):
+    with Operated(tmp_path, {"models": [relay.model], "store_grace": 0}) as server:
+        assert server.admin.get("/admin/tenants").is_success
+        shutil.rmtree(server.data_dir)
+        assert code(server.admin.post("/admin/tenants", json={"name": "lost"})) == "store_unavailable"
+        assert code(server.ask("acme")) == "store_unavailable"
+        assert server.admin.get("/").status_code == server.http.get("/readyz").status_code == 503
+        wait_for(lambda: "was deleted, moved or replaced" in server.output)
+        assert not server.data_dir.exists()

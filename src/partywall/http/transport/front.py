@@ -106,6 +106,7 @@ class Front:
         except Exception as error:
             exchange.failure = presentable(error)
             await sender.fail(exchange.failure, scope, receive)
+        del scope["exchange"]  # or an idle connection would keep the body, and a model that has gone
         if not probe:
             status, seconds = sender.status or _CLIENT_LEFT, time.monotonic() - started
             self._account(exchange, status, seconds)

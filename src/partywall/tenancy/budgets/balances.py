@@ -93,6 +93,4 @@ def _reserved(
     day = reservations.c.day
     query = select(reservations.c.tenant, reservations.c.amount)
     query = query.where(day >= period_name(since, "day"), day < period_name(until, "day"))
-    return connection.execute(
-        query if names is None else query.where(reservations.c.tenant.in_(names))
-    ).tuples()
+    return connection.execute(query if names is None else query.where(reservations.c.tenant.in_(names)))
