@@ -1,7 +1,10 @@
 """Limits on a connection, which apply before any key is seen. Uvicorn has none of these."""
 
 import asyncio
+import logging
+import socket
 import time
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -10,6 +13,9 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from partywall.core.errors import InvalidRequest
 from partywall.http.transport.errors import error_body
+from partywall.http.transport.exchange import Exchange
+
+log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 32 * 1024
 MAX_WAITING = 4096
@@ -26,9 +32,14 @@ class Connection(HttpToolsProtocol):
         self._room = MAX_HEAD_BYTES  # for bytes that are no body: the request line, headers and trailers
         self._deaf = False
         self._unread: tuple[int, float] | None = None  # bytes of a reply, and since when
+        self._patience = STALL_SECONDS
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        # Or the kernel takes megabytes of a reply, and a slow reader's progress through them doesn't show.
+        with suppress(OSError):  # the client may have left already
+            wire = transport.get_extra_info("socket")
+            wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PROGRESS_BYTES)
         self._wait()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -66,16 +77,20 @@ class Connection(HttpToolsProtocol):
         self._refuse(400, "The request is not valid HTTP.", "invalid_http")
 
     def resume_writing(self) -> None:
-        self._unread = None
+        self._note_progress()
         super().resume_writing()
 
     def drop_if_stalled(self, now: float) -> None:
         unread = self.transport.get_write_buffer_size()
+        if self._unread and unread <= max(0, self._unread[0] - PROGRESS_BYTES):
+            self._note_progress()
         if not unread:
-            self._unread = None
-        elif self._unread is None or unread <= self._unread[0] - PROGRESS_BYTES:
+            return
+        if self._unread is None:
             self._unread = unread, now
-        elif now - self._unread[1] > STALL_SECONDS:
+            self.transport.set_write_buffer_limits(0)  # so that a stream's next events can't hide progress
+        elif now - self._unread[1] > self._patience:
+            self._log_stall()
             self.transport.abort()
 
     def dismiss(self) -> None:
@@ -90,6 +105,19 @@ class Connection(HttpToolsProtocol):
         self._waiting[self] = time.monotonic()
         if len(self._waiting) > MAX_WAITING:  # the oldest goes, so that a newcomer always gets in
             next(iter(self._waiting)).dismiss()
+
+    def _note_progress(self) -> None:
+        if self._unread:  # a slow reader, whose own kernel shows progress in steps of twice PROGRESS_BYTES
+            self._unread, self._patience = None, 2 * STALL_SECONDS
+
+    def _log_stall(self) -> None:
+        """The request's own line can't say so: it may have been written when the reply was handed over."""
+        fields = {}
+        if self.cycle and isinstance(exchange := self.cycle.scope.get("exchange"), Exchange):
+            fields["request_id"] = exchange.id
+            if exchange.context:
+                fields["tenant"] = exchange.context.caller.tenant.name
+        log.warning("a reader stalled, and lost the rest of its reply", extra={"fields": fields})
 
     def _refuse(self, status: int, message: str, code: str) -> None:
         if self._deaf:
