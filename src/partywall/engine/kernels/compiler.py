@@ -10,10 +10,11 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic as numba_intrinsic
 from numpy.typing import NDArray
 
-from partywall.engine.kernels import host  # noqa: F401 (chooses the folder for compiled code)
+from partywall.engine.kernels.code_cache import CodeCache
 
 Pointer = Any
 """An address with an element type: `p[i]` reads, and `at(p, i)` moves it."""
@@ -47,7 +48,10 @@ def compile_kernel(function: Callable[..., None], parameters: tuple[Any, ...]) -
     signature = [
         types.int64 if kind is int else types.CPointer(numba.from_dtype(kind)) for kind in parameters
     ]
-    return numba.cfunc(types.void(*signature), cache=True, **_OPTIONS)(function)
+    kernel: Any = CFunc(function, (tuple(signature), types.void), locals={}, options=dict(_OPTIONS))
+    kernel._cache = CodeCache(function)  # Numba has no public way to choose one
+    kernel.compile()
+    return kernel
 
 
 def kinds_of(arguments: Sequence[Argument]) -> tuple[Any, ...]:

@@ -1,11 +1,7 @@
-"""What the processor that Numba targets can do, and where compiled code is kept."""
+"""What the processor that Numba targets can do."""
 
 import ctypes
-import os
 import platform
-import tempfile
-from hashlib import sha256
-from pathlib import Path
 
 from llvmlite.binding import get_host_cpu_name
 from numba.core import config
@@ -42,20 +38,3 @@ def _is_amx_granted() -> bool:
 
 
 HAS_AMX = "+amx-int8" in _features and HAS_AVX512 and platform.system() == "Linux" and _is_amx_granted()
-
-
-def _code_folder() -> str:
-    """Numba notices neither an edit outside a kernel's own file nor AMX's grant, so the name holds both."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    sources = b"".join(path.read_bytes() for path in files) + bytes([HAS_AMX])
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
-    folder = Path(config.CACHE_DIR or f"{cache}/partywall", f"kernels-{sha256(sources).hexdigest()[:16]}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:  # a read-only home: compile at every start
-        return tempfile.mkdtemp(prefix="partywall-kernels-")
-    return str(folder)
-
-
-config.CACHE_DIR = _code_folder()
