@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from partywall.core.errors import ClientDisconnect, InvalidRequest, RateLimited
+from partywall.headroom import HEADROOM
 
 ResultT = TypeVar("ResultT")
 
@@ -22,6 +23,8 @@ TOKEN_BYTES = 96
 OUTPUT_TOKEN_BYTES = 256
 LOGPROB_BYTES = 512
 NUMBER_BYTES = 16
+
+_UNCHECKED_BYTES = 2 * 2**20  # by which a request may grow between looks at the process's own limits
 
 # Not the loop's own threads, which the store needs in order to revoke a key.
 _WORKERS = ThreadPoolExecutor(WORKER_THREADS, "request")
@@ -55,6 +58,7 @@ class Reservation:
     def __init__(self, quota: Quota) -> None:
         self.quota = quota
         self._size = 0
+        self._checked_size = 0
         self._released = False
 
     def add(self, size: int) -> None:
@@ -76,6 +80,9 @@ class Reservation:
                 )
             self._size += size
             quota.held += size
+        if self._size > self._checked_size + _UNCHECKED_BYTES:
+            self._checked_size = self._size
+            HEADROOM.require(self._size)
 
     def release(self) -> None:
         with self.quota.lock:

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, with no cache shared between tenants and no control tokens from users' text."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tokenizers
@@ -10,6 +11,7 @@ from partywall.checkpoint.hub import AS_A_PROVIDER, Checkpoint
 from partywall.core.errors import ContextLengthExceeded, SetupError
 from partywall.core.tokens import FRAME, Tokens
 from partywall.core.truncation import Side
+from partywall.headroom import HEADROOM
 from partywall.text.controls import Controls
 from partywall.text.tiktoken_file import is_tiktoken, read_tiktoken
 from partywall.text.vocabulary import Vocabulary
@@ -22,7 +24,14 @@ _USUAL_SPELLINGS = {"unk_token": ("<unk>", "[UNK]"), "pad_token": ("<pad>", "[PA
 # Tokenizing takes up to 700 bytes of memory for each token, so a text is limited even if it is to be cut.
 MAX_TEXT_TOKENS = 2**19  # or twice the window, if that is more
 _BYTES_PER_TOKEN = 4
-_COUNTING_STEP = 2**15
+_COUNTING_STEP = 2**12
+
+# The library aborts the process when memory runs out. These bound what it was measured to take.
+_MEMORY_PER_BYTE = 200
+_MEMORY_PER_TOKEN = 700
+_MEMORY_PER_DECODED_TOKEN = 300
+_MOST_TOKENS_PER_BYTE = 4  # a normalizer can turn one character into a phrase
+_SHORT = 4096  # bytes or ids, for which the spare memory is enough
 
 
 class Tokenizer:
@@ -81,11 +90,11 @@ class Tokenizer:
         self, text: str, pair: str | None = None, *, frame: bool = True, offsets: bool = True
     ) -> Tokens:
         """Users' text: a control token typed in it stays text. `frame` adds the likes of [CLS] and [SEP]."""
-        self._check_texts(text, pair or "")
-        tokens = _encode(self._plain, text, pair, frame, offsets)
-        content = (n for n, part in zip(tokens.ids, tokens.parts, strict=True) if part != FRAME)
-        if not self._never_plain.isdisjoint(content):
-            tokens = self._spell_out_controls(tokens)
+        with self._room_for(text, pair or ""):
+            tokens = _encode(self._plain, text, pair, frame, offsets)
+            content = (n for n, part in zip(tokens.ids, tokens.parts, strict=True) if part != FRAME)
+            if not self._never_plain.isdisjoint(content):
+                tokens = self._spell_out_controls(tokens)
         if self._real_ids.keys().isdisjoint(tokens.ids):
             return tokens
         ids = tuple(
@@ -100,11 +109,12 @@ class Tokenizer:
 
     def encode_raw(self, text: str, *, frame: bool = True) -> Tokens:
         """A caller's own template, whose control tokens are real."""
-        self._check_texts(text)
-        return _encode(self._parsing, text, None, frame)
+        with self._room_for(text):
+            return _encode(self._parsing, text, None, frame)
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._parsing.decode(list(ids), skip_special_tokens=False)
+        with HEADROOM.claim(len(ids) * _MEMORY_PER_DECODED_TOKEN) if len(ids) > _SHORT else nullcontext():
+            text: str = self._parsing.decode(list(ids), skip_special_tokens=False)
         return text
 
     def check_size(self, size: int) -> None:
@@ -112,18 +122,27 @@ class Tokenizer:
         if self.window and size > (most := self.most_tokens * _BYTES_PER_TOKEN):
             raise self._too_long(f"{most} bytes")
 
-    def _check_texts(self, *texts: str) -> None:
+    def _room_for(self, *texts: str) -> AbstractContextManager[None]:
+        """Refuses texts that are too long for the model, or for the memory that is left."""
         size = sum(len(text.encode()) for text in texts)
         self.check_size(size)
-        if not self.window or size <= self.most_tokens:
-            return
-        count = 0  # nearly exact, and in little memory
+        if size <= _SHORT:
+            return nullcontext()
+        memory = size * (_MEMORY_PER_BYTE + _MOST_TOKENS_PER_BYTE * _MEMORY_PER_TOKEN)
+        if (self.window and size > self.most_tokens) or not HEADROOM.has(memory):
+            memory = size * _MEMORY_PER_BYTE + self._count(texts) * _MEMORY_PER_TOKEN
+        return HEADROOM.claim(memory)
+
+    def _count(self, texts: Sequence[str]) -> int:
+        """Nearly exact, and in little memory."""
+        count = 0
         for text in texts:
             for start in range(0, len(text), _COUNTING_STEP):
                 step = [text[start : start + _COUNTING_STEP]]
                 count += len(self._parsing.encode_batch_fast(step, add_special_tokens=False)[0])
-                if count > self.most_tokens:
+                if self.window and count > self.most_tokens:
                     raise self._too_long(f"{self.most_tokens} tokens")
+        return count
 
     def _too_long(self, most: str) -> ContextLengthExceeded:
         return ContextLengthExceeded(

@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from partywall.core.errors import InvalidRequest
 from partywall.core.fields import FieldReport, all_in_one
+from partywall.headroom import too_little_memory
 from partywall.http.transport.shape import check_shape
 from partywall.http.transport.wire import Place, Wire, exact_name, nested_fields, report_within
 from partywall.serving.context import RequestContext
@@ -27,6 +28,8 @@ def read_object(body: bytes) -> dict[str, Any]:
     try:
         members = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:
+        if "memory" in error.msg:
+            raise too_little_memory() from None
         if "surrogate" in error.msg and (name := _field_with_lone_surrogate(body)):
             raise InvalidRequest(f"{name} holds a lone surrogate, which is not text.", param=name) from None
         raise InvalidRequest(f"The body is not valid JSON: {error}.", code="invalid_json") from None
