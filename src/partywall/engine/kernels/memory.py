@@ -22,7 +22,10 @@ _ALIGNMENT = 64
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Zeros that take memory only once they are written, in huge pages where the system has them."""
     count = shape if isinstance(shape, int) else prod(shape)
-    memory = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
+    try:
+        memory = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(error.strerror) from None
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype, count).reshape(shape)
