@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +34,13 @@ def test_claims_that_do_not_fit_together_take_turns():
     with pytest.raises(Unavailable), headroom.claim(101):
         pass
     assert headroom.has(100)
+
+
+def test_garbage_is_collected_before_a_refusal():
+    garbage = threading.Event()
+    garbage.cycle, is_held = garbage, weakref.ref(garbage)
+    del garbage
+    Headroom([lambda: 0 if is_held() else SPARE_BYTES + 100]).require(100)
 
 
 @pytest.mark.parametrize(

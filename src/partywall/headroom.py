@@ -1,6 +1,7 @@
 """The memory that is left under this process's limits, for work that can't survive running out of it."""
 
 import ctypes
+import gc
 import logging
 import platform
 import resource
@@ -48,6 +49,7 @@ class Headroom:
         """Refuses at once if that much is not left. It sets nothing aside."""
         if self.has(size):
             return
+        gc.collect()  # a failed request's tokens stay in a cycle with its traceback
         if _GLIBC:
             _GLIBC.malloc_trim(0)  # what earlier work freed still counts as used
         if self.has(size):
