@@ -38,12 +38,12 @@ class Headroom:
     """Safe to use from several threads. With no limits, it reads nothing and refuses nothing."""
 
     def __init__(self, limits: Sequence[Limit]) -> None:
-        self._limits = limits
+        self.limits = limits
         self._claimed = 0
         self._released = threading.Condition()
 
     def has(self, size: int) -> bool:
-        return all(self._claimed + size + SPARE_BYTES <= left() for left in self._limits)
+        return all(self._claimed + size + SPARE_BYTES <= left() for left in self.limits)
 
     def require(self, size: int) -> None:
         """Refuses at once if that much is not left. It sets nothing aside."""
@@ -56,7 +56,7 @@ class Headroom:
             return
         fields = {
             "needed_mb": (size + SPARE_BYTES) // 10**6,
-            "left_mb": (min(left() for left in self._limits) - self._claimed) // 10**6,
+            "left_mb": (min(left() for left in self.limits) - self._claimed) // 10**6,
         }
         log.warning("a request was refused: raise this process's memory limit", extra={"fields": fields})
         raise too_little_memory()

@@ -1,7 +1,6 @@
 """The cores and the memory that this process may use, inside a container or not."""
 
 import os
-import resource
 from math import ceil
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -9,6 +8,7 @@ from weakref import WeakKeyDictionary
 import psutil
 
 from partywall.core.errors import SetupError
+from partywall.headroom import HEADROOM
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -28,13 +28,7 @@ class MemoryBudget:
     """Memory is touched only as it is used, so a shortage would otherwise show as a kill under load."""
 
     def __init__(self) -> None:
-        process = psutil.Process().memory_info()
-        limits = [psutil.virtual_memory().available]
-        limits += [
-            limit - process.rss for limit in _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")
-        ]
-        if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            limits.append(address_space - process.vms)
+        limits = [psutil.virtual_memory().available, *(left() for left in HEADROOM.limits)]
         self._size: int = max(0, min(limits))
         self._claims: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 

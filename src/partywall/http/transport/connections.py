@@ -13,7 +13,6 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from partywall.core.errors import InvalidRequest
 from partywall.http.transport.errors import error_body
-from partywall.http.transport.exchange import Exchange
 
 log = logging.getLogger(__name__)
 
@@ -112,11 +111,7 @@ class Connection(HttpToolsProtocol):
 
     def _log_stall(self) -> None:
         """The request's own line can't say so: it may have been written when the reply was handed over."""
-        fields = {}
-        if self.cycle and isinstance(exchange := self.cycle.scope.get("exchange"), Exchange):
-            fields["request_id"] = exchange.id
-            if exchange.context:
-                fields["tenant"] = exchange.context.caller.tenant.name
+        fields = self.cycle.scope.get("log_fields", {}) if self.cycle else {}
         log.warning("a reader stalled, and lost the rest of its reply", extra={"fields": fields})
 
     def _refuse(self, status: int, message: str, code: str) -> None:

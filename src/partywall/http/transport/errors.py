@@ -11,6 +11,7 @@ from typing_extensions import TypedDict  # pydantic can't read the standard one 
 
 from partywall.core import errors
 from partywall.core.errors import Fault, PartywallError, SetupError, TryLater
+from partywall.headroom import too_little_memory
 from partywall.http.transport.json_response import JSONResponse
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,9 @@ def presentable(error: Exception) -> PartywallError:
     """What a tenant may be told. Any other exception's text could hold anything."""
     if isinstance(error, PartywallError) and not isinstance(error, SetupError):
         return error
+    if isinstance(error, MemoryError):
+        log.error("memory ran out during a request")
+        return too_little_memory()
     log.error("a request failed unexpectedly", exc_info=error)
     return Fault("The server failed on this request.")
 

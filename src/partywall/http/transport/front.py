@@ -93,6 +93,7 @@ class Front:
                 await self._routes(scope, receive, sender)
             else:
                 caller = await self.credentials.caller(headers)
+                scope["log_fields"] = {"request_id": exchange.id, "tenant": caller.tenant.name}
                 memory = Reservation(self._quotas[caller.tenant.name])
                 context = exchange.context = RequestContext(exchange.id, caller, memory)
                 self._tenancy.directory.confirm(caller)
