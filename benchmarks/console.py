@@ -91,7 +91,7 @@ def main(tenants: int = 5000, records: int = 5_000_000, database_url: str | None
                 name = " ".join(["partywall usage", *flags])
                 rows.append([name, f"{median(times):,.0f}", f"{max(times):,.0f}", "", "", ""])
     columns = ["Read", "Median, ms", "Slowest, ms", "A tenant's median, ms", "Its slowest, ms", "Memory, MB"]
-    print(markdown_table(columns, rows))
+    print(markdown_table([columns, *rows]))
 
 
 if __name__ == "__main__":

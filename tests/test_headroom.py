@@ -103,7 +103,7 @@ from partywall.text.tokenizer import Tokenizer
 tokenizer = Tokenizer(find_checkpoint(sys.argv[1]))
 limit = psutil.Process().memory_info().vms + 150 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-headroom.HEADROOM._limits = headroom.process_limits()
+headroom.HEADROOM.limits = headroom.process_limits()
 
 def encode(size):
     try:

@@ -9,8 +9,6 @@ import uvloop
 
 from partywall.http.transport import ports
 from partywall.http.transport.connections import STALL_SECONDS
-from partywall.http.transport.errors import OPENAI_ERRORS
-from partywall.http.transport.exchange import Exchange
 from tests.support.server import wait_for
 
 PIECE = b"x" * 2**18
@@ -24,7 +22,7 @@ def no_sweeps(monkeypatch):
 
 def replying(pieces):
     async def app(scope, receive, send):
-        scope["exchange"] = Exchange(OPENAI_ERRORS, "the-id")
+        scope["log_fields"] = {"request_id": "the-id"}
         await send({"type": "http.response.start", "status": 200, "headers": []})
         async for piece in pieces:
             await send({"type": "http.response.body", "body": piece, "more_body": True})
