@@ -129,7 +129,8 @@ class Tokenizer:
         if size <= _SHORT:
             return nullcontext()
         memory = size * (_MEMORY_PER_BYTE + _MOST_TOKENS_PER_BYTE * _MEMORY_PER_TOKEN)
-        if (self.window and size > self.most_tokens) or not HEADROOM.has(memory):
+        # Where the worst case only just fits, it may not by the time that it is claimed.
+        if (self.window and size > self.most_tokens) or not HEADROOM.has(2 * memory):
             memory = size * _MEMORY_PER_BYTE + self._count(texts) * _MEMORY_PER_TOKEN
         return HEADROOM.claim(memory)
 

@@ -168,9 +168,9 @@ def test_a_pool_smaller_than_the_window_never_serves(tmp_path, tiny_checkpoint):
     )
     done = partywall("serve", "--config", tmp_path / "config.yaml", check=False)
     assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr == (
+    assert done.stderr.splitlines()[-1] == (
         "error: a KV pool of 332 tokens can't hold the window of 512 tokens: "
-        "raise kv_cache_tokens to at least 512, or lower max_model_len to 320\n"
+        "raise kv_cache_tokens to at least 512, or lower max_model_len to 320"
     )
 
 

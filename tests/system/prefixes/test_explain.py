@@ -140,7 +140,7 @@ def test_the_command_says_when_the_file_is_not_what_the_server_loaded(server, tm
     assert run(server, tmp_path, chat(DATED)).err == ""
     try:
         server.config_file.write_text(original.replace("walls", "roofs"))
-        assert "have changed since the server started" in run(server, tmp_path, chat(DATED)).err
+        assert "have changed since the server read it" in run(server, tmp_path, chat(DATED)).err
         server.config_file.unlink()
         assert "give --config" in run(server, tmp_path, chat(DATED)).err
     finally:
