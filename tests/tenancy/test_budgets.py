@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from decimal import Decimal
 
 import pytest
@@ -11,10 +11,11 @@ from partywall.config.server import ServerConfig
 from partywall.core.errors import BudgetExceeded, Unavailable
 from partywall.serving.operations import Operations
 from partywall.tenancy.alerts import read_alerts
-from partywall.tenancy.budgets import Hold
+from partywall.tenancy.budgets import Hold, read_balances
 from partywall.tenancy.budgets.ledger import Posting
 from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.service import Tenancy
+from partywall.tenancy.store import Store
 from partywall.tenancy.usage import UsageRecord
 from tests.support.records import write_records
 
@@ -131,3 +132,21 @@ async def test_a_failed_write_lets_nothing_in_and_costs_nothing(store, monkeypat
         await server.journal.flush()
         assert balance(store) == ("0", "0")
         assert await spend(server, 1, 100)
+
+
+@pytest.mark.parametrize("period", ["month", "week", "day"])
+def test_reading_one_balance_takes_no_more_work_among_many_tenants(tmp_path, period):
+    def sqlites_steps():
+        steps = []
+        with store.database.read() as connection:
+            connection.connection.set_progress_handler(lambda: steps.append(1), 1)
+            assert read_balances(connection, [acme], time.time())["acme"].spent == Decimal("0.07")
+        return len(steps)
+
+    with closing(Store.open(tmp_path)) as store:
+        store.add_tenant("acme", budget=1, budget_period=period)
+        acme = store.tenant("acme")
+        write_records(store, [costing(7)])
+        alone = sqlites_steps()
+        write_records(store, [costing(1, f"t{index}") for index in range(1000)])
+        assert sqlites_steps() < 2 * alone

@@ -42,7 +42,10 @@ class Price(NamedTuple):
 
     def saved(self, usage: Usage) -> Decimal:
         """How much more it would have cost with no cache. Less than 0 where writes were never read."""
-        return self.cost(Usage(usage.prompt_tokens, output_tokens=usage.output_tokens)) - self.cost(usage)
+        return (
+            usage.cached_tokens * (self.input - self.cached)
+            + usage.cache_write_tokens * (self.input - self.cache_write)
+        ) / _TOKENS_PRICED
 
     def most(self, usage: Usage) -> Decimal:
         """What it can cost, whatever the cache does."""

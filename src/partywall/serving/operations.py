@@ -15,7 +15,7 @@ from partywall.tenancy import erasure
 from partywall.tenancy.alerts import read_alerts
 from partywall.tenancy.budgets import Balance, read_balances
 from partywall.tenancy.keys import KeyKind, id_of
-from partywall.tenancy.periods import Span
+from partywall.tenancy.periods import Span, period_around
 from partywall.tenancy.reports import read_reports
 from partywall.tenancy.store import Store
 from partywall.tenancy.tenants import Tenant
@@ -152,9 +152,10 @@ class Operations:
             report.columns(by), report.requests() if by == "request" else report.totals(by, after)
         )
 
-    def sums_by_tenant(self, since: float, until: float) -> defaultdict[str, Sums]:
+    def sums_this_month(self, tenants: Iterable[Tenant]) -> defaultdict[str, Sums]:
+        names = totals.few_or_all([tenant.name for tenant in tenants])
         with self._store.database.read() as connection:
-            return totals.sums_by_tenant(connection, since, until)
+            return totals.sums_by_tenant(connection, *period_around(time.time(), "month"), names)
 
     def timeline(
         self, tenant: str | None, *, since: float, span: Span

@@ -13,9 +13,7 @@ from partywall.tenancy.periods import period_around, period_name
 from partywall.tenancy.schema import reservations, tenants
 from partywall.tenancy.tenants import BudgetPeriod, Tenant
 from partywall.tenancy.times import timestamp
-from partywall.tenancy.usage.totals import sums_by_tenant
-
-_MOST_NAMED = 500  # for more tenants than this, it is quicker to read all
+from partywall.tenancy.usage.totals import few_or_all, sums_by_tenant
 
 
 @dataclass(slots=True)
@@ -55,7 +53,7 @@ def read_balances(connection: Connection, owners: Iterable[Tenant], now: float) 
     balances: dict[str, Balance] = {}
     for period, amounts in budgets.items():
         since, until = period_around(now, period)
-        names = list(amounts) if len(amounts) <= _MOST_NAMED else None
+        names = few_or_all(amounts)
         sums = sums_by_tenant(connection, since, until, names)
         balances |= {name: Balance(amounts[name], period, since, until, sums[name].cost) for name in amounts}
         for name, amount in _reserved(connection, since, until, names):

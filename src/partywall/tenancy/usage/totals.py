@@ -18,6 +18,7 @@ from partywall.tenancy.schema import USAGE_COUNTS, usage, usage_totals
 
 COLUMNS = (*USAGE_COUNTS, "cost", "saved", "unpriced")
 
+_MOST_NAMED = 500
 _TOTALS = [func.sum(usage_totals.c[name]) for name in USAGE_COUNTS]
 
 
@@ -65,6 +66,11 @@ class Sums:
         """Money is text, which JSON carries exactly. With no price there is no cost, not a cost of 0."""
         money = {name: plain(getattr(self, name)) if self.is_priced else None for name in ("cost", "saved")}
         return {name: getattr(self, name) for name in COLUMNS} | money
+
+
+def few_or_all(tenants: Collection[str]) -> list[str] | None:
+    """None for so many that it is quicker to read all than to name them."""
+    return list(tenants) if len(tenants) <= _MOST_NAMED else None
 
 
 def sums_by_model(

@@ -1,15 +1,14 @@
 """The list of tenants, and one tenant's page."""
 
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from partywall.http.admin.console.charts import history
 from partywall.http.admin.console.listing import listing_of, matches
 from partywall.http.admin.console.visit import Page, Visit
+from partywall.serving.operations import Operations
 from partywall.tenancy.budgets import Balance
-from partywall.tenancy.periods import period_around
 from partywall.tenancy.spelling import spell_settings
 from partywall.tenancy.tenants import Tenant, TenantSettings
 from partywall.tenancy.usage import Sums
@@ -49,28 +48,37 @@ class Row:
     balance: Balance | None
 
 
-_SORT_KEYS: dict[str, Callable[[Row], Any]] = {
-    "requests": lambda row: row.sums.requests,
-    "name": lambda row: row.tenant.name.lower(),
-    "tokens": lambda row: row.sums.prompt_tokens + row.sums.output_tokens,
-    "hit_rate": lambda row: row.sums.hit_rate or 0,
-    "cost": lambda row: row.sums.cost,
-    "saved": lambda row: row.sums.saved,
-    "budget": lambda row: row.balance.share_used if row.balance else -1,
+_MEASURES: dict[str, Callable[[Sums], Any]] = {
+    "requests": lambda sums: sums.requests,
+    "tokens": lambda sums: sums.prompt_tokens + sums.output_tokens,
+    "hit_rate": lambda sums: sums.hit_rate or 0,
+    "cost": lambda sums: sums.cost,
+    "saved": lambda sums: sums.saved,
 }
 
 
 def list_tenants(visit: Visit, tenants: Sequence[Tenant]) -> Page:
     """Blocks. `tenants` is the server's own copy, which is far quicker to come by than the store's."""
-    operations, sort = visit.desk.operations, visit.choice("sort", list(_SORT_KEYS))
+    operations, sort = visit.desk.operations, visit.choice("sort", [*_MEASURES, "name", "budget"])
     order = visit.choice("order", ["up", "down"] if sort == "name" else ["down", "up"])
     found = [tenant for tenant in tenants if matches(visit, tenant.name, *{tenant.status} - {"active"})]
-    sums = operations.sums_by_tenant(*period_around(time.time(), "month"))
-    balances = operations.balances(found)
-    rows = [Row(tenant, sums[tenant.name], balances.get(tenant.name)) for tenant in found]
-    rows.sort(key=_SORT_KEYS["name"])
-    rows.sort(key=_SORT_KEYS[sort], reverse=order == "down")
-    return Page("tenants", {"listing": listing_of(visit, rows), "sort": sort, "order": order})
+    found.sort(key=lambda tenant: tenant.name.lower())
+    found.sort(key=_sort_key(operations, found, sort), reverse=order == "down")
+    shown = listing_of(visit, found)
+    sums, balances = operations.sums_this_month(shown.rows), operations.balances(shown.rows)
+    rows = [Row(tenant, sums[tenant.name], balances.get(tenant.name)) for tenant in shown.rows]
+    return Page("tenants", {"listing": replace(shown, rows=rows), "sort": sort, "order": order})
+
+
+def _sort_key(operations: Operations, tenants: Sequence[Tenant], sort: str) -> Callable[[Tenant], Any]:
+    """Of all these tenants, it reads only what they are sorted by."""
+    if sort == "name":
+        return lambda tenant: tenant.name.lower()
+    if sort == "budget":
+        balances = operations.balances(tenants)
+        return lambda tenant: balances[tenant.name].share_used if tenant.name in balances else -1
+    sums = operations.sums_this_month(tenants)
+    return lambda tenant: _MEASURES[sort](sums[tenant.name])
 
 
 def new_tenant(_: Visit) -> Page:

@@ -21,6 +21,11 @@ _COUNTS = {  # what one record adds to each
 }
 _SQLITE_PERIODS = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m"}
 _POSTGRESQL_PERIODS = {"hour": 'YYYY-MM-DD"T"HH24', "day": "YYYY-MM-DD", "month": "YYYY-MM"}
+# Those of a large store. With none, SQLite reads every tenant's rows to find one's.
+_SQLITE_STATISTICS = (
+    "('usage_totals', 'usage_totals', '1000000 333333 10000 2 1 1'), "
+    "('usage_totals', 'ix_usage_totals_tenant', '1000000 200 100 2')"
+)
 _ADDING = f"ON CONFLICT ({', '.join(_KEY)}) DO UPDATE SET " + ", ".join(
     f"{name} = usage_totals.{name} + excluded.{name}" for name in _COUNTS
 )
@@ -50,6 +55,9 @@ def upgrade() -> None:
     )
     op.create_index("ix_usage_totals_tenant", "usage_totals", ["tenant", "span", "period"])
     if _is_sqlite():
+        op.execute("ANALYZE sqlite_master")  # which only makes the table of statistics
+        op.execute(f"INSERT INTO sqlite_stat1 VALUES {_SQLITE_STATISTICS}")
+        op.execute("ANALYZE sqlite_master")  # and now reads it
         statements = "".join(f"{_add_new_row(span)}; " for span in _SQLITE_PERIODS)
         op.execute(f"CREATE TRIGGER total_usage AFTER INSERT ON usage BEGIN {statements} END")
     else:
