@@ -11,7 +11,7 @@ from partywall.config.server import ServerConfig
 from partywall.core.errors import BudgetExceeded, Unavailable
 from partywall.serving.operations import Operations
 from partywall.tenancy.alerts import read_alerts
-from partywall.tenancy.budgets import Hold, read_balances
+from partywall.tenancy.budgets import Hold, ledger, read_balances
 from partywall.tenancy.budgets.ledger import Posting
 from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.service import Tenancy
@@ -74,6 +74,19 @@ async def test_servers_that_race_spend_a_budget_exactly(any_store):
     assert (sum(counts[:6]), sum(counts[6:])) == (60, 60)
     assert balance(any_store) == balance(any_store, "globex") == ("0.6", "0")
     assert [alert["kind"] for alert in read_alerts(any_store, "acme")].count("budget_low") == 1
+
+
+async def test_requests_that_ask_together_are_not_each_given_the_same_money(any_store, monkeypatch):
+    def slowly(*arguments):  # so that servers overlap, unless a lock keeps them apart
+        balances = read_balances(*arguments)
+        time.sleep(0.2)
+        return balances
+
+    monkeypatch.setattr(ledger, "read_balances", slowly)
+    any_store.add_tenant("acme", budget=5)
+    async with servers(any_store, 2) as running:
+        asking = [spend(server, 1, 100) for server in running for _ in range(6)]
+        assert sum(await asyncio.gather(*asking)) == 5
 
 
 async def test_what_is_not_used_comes_back_and_the_alert_comes_before_the_end(store):

@@ -4,7 +4,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, PlainSerializer
+from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
 from partywall.config.section import Section
 from partywall.core.money import MAX_AMOUNT, MAX_DIGITS, MAX_PLACES, Price, plain
@@ -33,6 +33,14 @@ class PriceConfig(Section):
     output: Amount | None = Field(
         default=None, description="For a million output tokens. Required of a model that generates"
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_decimal_comma(cls, fields: object) -> object:
+        """YAML reads `{input: 0,25}` as two keys."""
+        if isinstance(fields, dict) and any(isinstance(key, int) for key in fields):
+            raise ValueError("write an amount with a point and no comma, as in 1500.25")
+        return fields
 
     @cached_property
     def rates(self) -> Price:
