@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from partywall.core.errors import Unavailable
+from partywall.core.relay import Bill
 from partywall.core.scope import PROBE_TENANT
 from partywall.link import Link
 from partywall.provider.account import Account
@@ -24,7 +25,9 @@ class Senders:
             await self.go_on.wait()
 
         scope = SimpleNamespace(tenant=replace(PROBE_TENANT, name=name))
-        self.tasks += [asyncio.create_task(self.account.send(scope, 1, exchange)) for _ in range(count)]
+        self.tasks += [
+            asyncio.create_task(self.account.send(scope, 1, exchange, Bill())) for _ in range(count)
+        ]
         await asyncio.sleep(0.01)
 
     async def outcomes(self):

@@ -11,7 +11,7 @@ from partywall.core.admission import Admitted, Capacity
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Event, Generation, Pooling, Usage
 from partywall.core.prefixes import SharedPrefix
-from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEmbedding, RelayedEvent
+from partywall.core.relay import Bill, MessagePrefix, RelayedChat, RelayedEmbedding, RelayedEvent
 from partywall.core.scope import TenantPolicy
 
 PROMISES = {
@@ -116,8 +116,7 @@ class Relay(Protocol):
         """Those of "messages", "tools" and "schema" that got a marker."""
 
     @property
-    def counted(self) -> Usage | None:
-        """The provider's bill, once its reply is whole, even if that reply then proves to be no good."""
+    def bill(self) -> Bill: ...
 
     def events(self) -> AsyncGenerator[RelayedEvent, None]:
         """Sends it. Gives deltas and then one end, or raises. Closing the events hangs up."""
@@ -136,7 +135,7 @@ class ChatProvider(Provider, Protocol):
 
 class EmbeddingProvider(Provider, Protocol):
     async def embed(
-        self, admitted: Admitted[RelayedEmbedding]
+        self, admitted: Admitted[RelayedEmbedding], bill: Bill
     ) -> tuple[Sequence[NDArray[np.float32]], Usage]:
         """Return a finite vector for each text, in order, or raise."""
 
@@ -175,3 +174,6 @@ class Replicated(Protocol):
 
     def drain(self, url: str, draining: bool) -> None:
         """A draining replica finishes what it has, and gets nothing new from this process."""
+
+    def retire(self) -> None:
+        """Declare no more prefixes to the replicas, which a successor may be using by now."""

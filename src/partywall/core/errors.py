@@ -11,7 +11,6 @@ class ClientDisconnect(Exception):
 
 class PartywallError(Exception):
     code = "error"
-    may_be_billed = True  # by a provider, if no part of its reply has come
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -29,7 +28,6 @@ class SetupError(PartywallError):
 class Refusal(PartywallError):
     """The request was turned away."""
 
-    may_be_billed = False
     is_free = True  # False where a provider had it first: its limits are spent, and all tenants share them
 
 

@@ -110,3 +110,11 @@ def _optional_texts(conversation: Conversation) -> Iterator[str]:
         yield "".join(signed.signature for signed in message.signed_reasoning) or message.reasoning
         if message.tool_calls:
             yield as_json(message.tool_calls).decode()
+
+
+@dataclass(slots=True)
+class Bill:
+    """What is known so far of a provider's charge for one request."""
+
+    attempts: int = 0  # that went out, and that it has not turned away
+    counted: Usage | None = None  # once its reply is whole, even if that reply then proves to be no good

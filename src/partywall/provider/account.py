@@ -14,8 +14,9 @@ from partywall.core.admission import Backlog
 from partywall.core.backend import Load
 from partywall.core.errors import Unavailable, UpstreamTimeout
 from partywall.core.queueing import FairQueue, seats_for
+from partywall.core.relay import Bill
 from partywall.core.scope import PROBE_TENANT, Scope
-from partywall.link import Failure, Final, Link
+from partywall.link import Answered, Failure, Final, Link, Unreachable
 from partywall.provider.failures import AccountFault, explain, not_verified, retry_after
 
 MAX_ATTEMPTS = 3
@@ -64,6 +65,7 @@ class Account:
         scope: Scope,
         tokens: int,
         exchange: Callable[[], Awaitable[ResultT]],
+        bill: Bill,
         has_begun: Callable[[], bool] = lambda: False,
     ) -> ResultT:
         """Runs `exchange` in a seat, and again if it fails in a way that may pass before it `has_begun`."""
@@ -80,8 +82,11 @@ class Account:
                         raise not_verified()
                     if self._pause_of(tenant.name):  # it began while this request waited for its seat
                         continue
+                    bill.attempts += 1
                     return await exchange()
                 except Failure as failure:
+                    if isinstance(failure, Answered | Unreachable) and not has_begun():
+                        bill.attempts -= 1
                     attempts += 1
                     self._note(failure, tenant.name, may_retry=attempts < most_attempts and not has_begun())
                 finally:

@@ -12,7 +12,7 @@ from partywall.core.conversation import Conversation, JsonOutput, Message
 from partywall.core.errors import InvalidRequest, PartywallError
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Usage
-from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEmbedding
+from partywall.core.relay import Bill, MessagePrefix, RelayedChat, RelayedEmbedding
 from partywall.provider.account import Account
 from partywall.provider.api import refuse_unsupported
 from partywall.provider.chat import ChatRelay, ChatSender
@@ -77,9 +77,9 @@ class Hosted:
 
 
 class HostedEmbeddings(Hosted):
-    async def embed(self, admitted: Admitted[RelayedEmbedding]) -> tuple[Vectors, Usage]:
+    async def embed(self, admitted: Admitted[RelayedEmbedding], bill: Bill) -> tuple[Vectors, Usage]:
         self._require_clearance()
-        return await embed(self._config, self._account, admitted.job)
+        return await embed(self._config, self._account, admitted.job, bill)
 
 
 class HostedChats(Hosted):

@@ -9,8 +9,7 @@ import orjson
 
 from partywall.config.provider import ProviderConfig
 from partywall.core.fields import FieldReport
-from partywall.core.jobs import Usage
-from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEvent, as_json
+from partywall.core.relay import Bill, MessagePrefix, RelayedChat, RelayedEvent, as_json
 from partywall.core.replies import ReplyDelta, ReplyEnd, ReplyPart
 from partywall.core.scope import PROBE_TENANT, Scope
 from partywall.link import ENVELOPE_BYTES, TOKEN_BYTES, Final
@@ -76,7 +75,7 @@ class ChatRelay:
         self, sender: ChatSender, job: RelayedChat, body: orjson.Fragment, marked: Marked | None
     ) -> None:
         self.marked_parts = marked.parts if marked else ()
-        self.counted: Usage | None = None
+        self.bill = Bill()
         self._sender = sender
         self._job = job
         self._body = body
@@ -102,7 +101,11 @@ class ChatRelay:
         job = self._job
         try:
             await self._sender.account.send(
-                job.scope, job.size.likely + job.max_tokens, self._exchange, lambda: self._has_begun
+                job.scope,
+                job.size.likely + job.max_tokens,
+                self._exchange,
+                self.bill,
+                lambda: self._has_begun,
             )
         except Exception as error:
             self._outbox.put_nowait(error)
@@ -132,7 +135,7 @@ class ChatRelay:
         most = ENVELOPE_BYTES + self._job.max_tokens * TOKEN_BYTES
         await link.stream(api.path, self._body, take, progress=lambda: reader.pieces, max_event_bytes=most)
         last_parts, end = reader.finish()
-        usage = self.counted = checked_counts(reader.usage)
+        usage = self.bill.counted = checked_counts(reader.usage)
         pass_on(last_parts)
         if unmarker:
             emit(check.feed(unmarker.finish()))

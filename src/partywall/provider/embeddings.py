@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from partywall.config.provider import ProviderConfig
 from partywall.core.jobs import Usage
-from partywall.core.relay import RelayedEmbedding
+from partywall.core.relay import Bill, RelayedEmbedding
 from partywall.link import ENVELOPE_BYTES, VECTOR_BYTES, EngineReply, Final, parse
 from partywall.provider.account import Account
 from partywall.provider.api import Count, Json
@@ -31,7 +31,9 @@ class _Embeddings(EngineReply):
     usage: _Counts
 
 
-async def embed(config: ProviderConfig, account: Account, job: RelayedEmbedding) -> tuple[Vectors, Usage]:
+async def embed(
+    config: ProviderConfig, account: Account, job: RelayedEmbedding, bill: Bill
+) -> tuple[Vectors, Usage]:
     body: Json = {"model": config.model, "input": job.texts, **isolating_member(config, job.scope)}
     if job.dimensions:
         body |= {"dimensions": job.dimensions}
@@ -42,7 +44,8 @@ async def embed(config: ProviderConfig, account: Account, job: RelayedEmbedding)
         )
         return await asyncio.to_thread(_read, data, job)
 
-    return await account.send(job.scope, job.size.likely, exchange)
+    vectors, bill.counted = await account.send(job.scope, job.size.likely, exchange, bill)
+    return vectors, bill.counted
 
 
 def _read(data: bytes, job: RelayedEmbedding) -> tuple[Vectors, Usage]:

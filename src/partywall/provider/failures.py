@@ -17,7 +17,7 @@ from partywall.core.errors import (
     UpstreamFault,
     UpstreamTimeout,
 )
-from partywall.link import Answered, Declined, EngineReply, Failure, Rejected, TimedOut, Unreachable
+from partywall.link import Answered, Declined, EngineReply, Failure, Rejected, TimedOut
 
 MAX_PAUSE = 600.0
 
@@ -105,7 +105,6 @@ def explain(failure: Failure, window: int) -> PartywallError:
     else:
         fault = UpstreamTimeout if isinstance(failure, TimedOut) else UpstreamFault
         error = fault(f"The provider {failure.reason}.")
-    error.may_be_billed = not isinstance(failure, Answered | Unreachable)
     return error
 
 

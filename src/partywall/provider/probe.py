@@ -13,7 +13,7 @@ from partywall.core.conversation import Conversation, JsonOutput, Message, Tool
 from partywall.core.errors import InvalidRequest, TryLater, UpstreamFault
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Usage
-from partywall.core.relay import MessagePrefix, RelayedChat, RelayedEmbedding, estimate, estimate_texts
+from partywall.core.relay import Bill, MessagePrefix, RelayedChat, RelayedEmbedding, estimate, estimate_texts
 from partywall.core.scope import Scope, probe_scope
 from partywall.provider.account import Account
 from partywall.provider.chat import ChatSender
@@ -75,7 +75,7 @@ class Prober:
         async def exchange() -> Probed:
             job = RelayedEmbedding(scope=scope or probe_scope(), texts=texts, size=size)
             began = time.perf_counter()
-            _, usage = await embed(self._config, self._account, job)
+            _, usage = await embed(self._config, self._account, job, Bill())
             return Probed(time.perf_counter() - began, usage)
 
         return await self._within_budget(size.likely, exchange)

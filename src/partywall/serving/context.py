@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from partywall.core.fields import FieldReport
 from partywall.core.jobs import Usage
+from partywall.core.relay import Bill
 from partywall.serving.catalog import ServedModel
 from partywall.serving.quota import Reservation
 from partywall.tenancy.callers import Caller
@@ -32,6 +33,14 @@ class Meter:
     is_estimate: bool = False  # a provider may bill it, and has not said for how much
     is_owed: bool = False  # a provider has billed it, so it is paid for even if the reply is no good
     finished: bool = False  # its last result is out, whatever happens to the connection now
+
+    def settle_by(self, bill: Bill) -> None:
+        if bill.counted:
+            self.usage, self.is_owed = bill.counted, True
+        elif bill.attempts:
+            self.is_estimate = True
+        else:
+            self.usage = Usage()
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from partywall.core.admission import admit
 from partywall.core.errors import Fault
 from partywall.core.jobs import Ending, Event, Generation, Job, Pooling, Usage, total_usage
-from partywall.core.relay import BYTES_PER_TOKEN, Relayed, RelayedChat, RelayedEmbedding, RelayedEvent
+from partywall.core.relay import BYTES_PER_TOKEN, Bill, Relayed, RelayedChat, RelayedEmbedding, RelayedEvent
 from partywall.core.replies import CallArguments, Reasoning, ReplyDelta, ReplyEnd, Text
 from partywall.core.scope import Narrowing
 from partywall.serving.catalog import HostedChat, HostedEmbedder, ServedGenerator, ServedModel, ServedPooler
@@ -82,7 +82,7 @@ class Gate:
         async with self._passing(context, model, job, narrowing) as (meter, patience):
             context.marked = relay.marked_parts
             meter.max_tokens = job.max_tokens
-            meter.usage, meter.is_estimate, output_bytes = Usage(job.size.likely), True, 0
+            meter.usage, output_bytes = Usage(job.size.likely), 0
             try:
                 async with aclosing(relay.events()) as events:
                     async for relayed in events:
@@ -96,8 +96,7 @@ class Gate:
                             patience.note(meter.usage.output_tokens)
                         yield relayed
             finally:
-                if relay.counted:
-                    meter.usage, meter.is_estimate, meter.is_owed = relay.counted, False, True
+                meter.settle_by(relay.bill)
             if not meter.finished:
                 raise Fault("The backend did not end its reply.")
 
@@ -106,10 +105,11 @@ class Gate:
     ) -> tuple[Sequence[NDArray[np.float32]], Usage]:
         admitted = await context.offload(lambda: admit(job, model.backend.capacity))
         async with self._passing(context, model, job, narrowing) as (meter, _):
-            meter.usage, meter.is_estimate = _size_of(job), True
-            vectors, meter.usage = await model.backend.embed(admitted)
-            meter.is_estimate = False
-            return vectors, meter.usage
+            meter.usage, bill = _size_of(job), Bill()
+            try:
+                return await model.backend.embed(admitted, bill)
+            finally:
+                meter.settle_by(bill)
 
     def metered(self, context: RequestContext, model: ServedModel) -> AbstractAsyncContextManager[Meter]:
         """For work with no backend, which counts as a request and costs nothing."""

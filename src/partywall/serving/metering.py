@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from decimal import Decimal
 
-from partywall.core.errors import Forbidden, PartywallError, Refusal
+from partywall.core.errors import Forbidden, Refusal
 from partywall.core.jobs import Usage
 from partywall.serving.catalog import ServedModel
 from partywall.serving.context import Meter, RequestContext
@@ -39,7 +39,6 @@ async def metered(
             outcome = "failed"
         if meter.first_result is None and not meter.is_owed:
             meter.usage = Usage()
-            meter.is_estimate &= not isinstance(error, PartywallError) or error.may_be_billed
         raise
     finally:
         limiter.settle(permit, meter.usage.total_tokens if outcome else None)

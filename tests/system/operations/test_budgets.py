@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 
 import anthropic
+import httpx
 import openai
 import pytest
 
@@ -124,6 +125,7 @@ def test_where_a_provider_has_not_counted_the_reservation_stands(tmp_path, monke
     monkeypatch.setenv("PROVIDER_KEY", KEY)
     with Provider().running() as provider:
         at = {"api": "openai", "url": provider.url, "model": "plain", "api_key_env": "PROVIDER_KEY"}
+        at["concurrency"] = 1
         model = {
             "name": "hosted",
             "max_model_len": 8000,
@@ -144,4 +146,14 @@ def test_where_a_provider_has_not_counted_the_reservation_stands(tmp_path, monke
                 pass
             server.usage("initech", 5)
             wait_for(lambda: server.metric("budget_used", tenant="initech") == 2.0175)
+
+            server.add("waiting", budget=100)
+            provider.answer(Answer("one two three", hold_after=3))
+            with server.http.stream("POST", "/v1/chat/completions", content=body, headers=headers):
+                with pytest.raises(httpx.ReadTimeout):  # it leaves before it has the one seat
+                    server.http.post(
+                        "/v1/chat/completions", content=body, headers=server.auth("waiting"), timeout=0.5
+                    )
+                (record,) = server.usage("waiting", 1)
+            assert (record["prompt_tokens"], budget(server, "waiting")) == (0, ("0", "0"))
             assert "Verified 20" in server.admin.get("/console/models").text
