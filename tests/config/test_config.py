@@ -42,6 +42,9 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(file, encoding):
     ("text", "named"),
     [
         (CLEAN + "    max_len: 5\n", "models[0].max_len: unknown key"),
+        (CLEAN + "    price: {input: 0,25}\n", "with a point and no comma"),
+        (CLEAN + "    price: {input: -1}\n", "models[0].price.input"),
+        (CLEAN + "    price: {input: .nan}\n", "models[0].price.input"),
         (CLEAN + "port: 2\n", "line 5: port is set twice"),
         (CLEAN + "\tthreads: 2\n", "Line 5 has a tab"),
         (f"```yaml\n{CLEAN}```\n", "Line 1 has a code fence"),

@@ -10,8 +10,10 @@ import pytest
 from partywall.config.server import ServerConfig
 from partywall.core.errors import BudgetExceeded, Unavailable
 from partywall.serving.operations import Operations
+from partywall.tenancy import database
 from partywall.tenancy.alerts import read_alerts
 from partywall.tenancy.budgets import Hold, ledger, read_balances
+from partywall.tenancy.budgets.balances import lock_budgets
 from partywall.tenancy.budgets.ledger import Posting
 from partywall.tenancy.database import StoreUnavailable
 from partywall.tenancy.service import Tenancy
@@ -98,10 +100,33 @@ async def test_what_is_not_used_comes_back_and_the_alert_comes_before_the_end(st
         assert await spend(server, "5.01", 1)
         await server.journal.flush()
         (alert,) = read_alerts(store)
-        assert alert["message"].startswith("50% of its budget is used: 5 spent and 0 reserved of 10")
+        assert alert["message"].startswith("50% of its budget is spent: 5 spent and 0 reserved of 10")
         assert not await spend(server, "5.000000001", 0)
         assert await spend(server, 5, 0)
     assert [alert["kind"] for alert in read_alerts(store)] == ["budget_low", "budget_exceeded"]
+
+
+async def test_large_requests_early_in_the_day_silence_no_alert(store):
+    store.add_tenant("acme", budget=10)
+    async with servers(store, 1) as (server,):
+        running = Hold(server.directory.tenants["acme"], Decimal(9))
+        await server.journal.ledger.reserve(running)
+        assert not await spend(server, 2, 0)
+        server.journal.ledger.settle(running, standing=Decimal())
+        await server.journal.flush()
+        assert [alert["kind"] for alert in read_alerts(store)] == ["budget_exceeded"]
+        assert [await spend(server, 9, 900) for _ in range(3)] == [True, False, False]
+    assert [alert["kind"] for alert in read_alerts(store)][1:] == ["budget_low", "budget_exceeded"]
+
+
+async def test_a_frozen_server_does_not_keep_a_budget_from_the_others(tmp_path, postgresql, monkeypatch):
+    monkeypatch.setattr(database, "STALL_SECONDS", 1)
+    with closing(Store.open(tmp_path, postgresql.new_database())) as store:
+        store.add_tenant("acme", budget=1)
+        async with servers(store, 1) as (server,):
+            with pytest.raises(StoreUnavailable), store.database.write() as frozen:  # noqa: PT012
+                lock_budgets(frozen, ["acme"])
+                assert await spend(server, 1, 100)
 
 
 @pytest.mark.parametrize(("period", "days"), [("day", 1), ("week", 7), ("month", 31)])

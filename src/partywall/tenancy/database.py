@@ -35,6 +35,7 @@ from partywall.tenancy.schema import ADDITIONS_HEAD, HEAD
 
 FILE_NAME = "partywall.db"
 TIMEOUT = 5  # seconds to wait for a lock or a connection
+STALL_SECONDS = 3  # for which a frozen process keeps PostgreSQL's locks. Less than others wait for them
 
 _CHECKPOINT_ATTEMPTS = 20
 _MIGRATION_LOCK = int.from_bytes(b"partywal")
@@ -84,6 +85,8 @@ class Database:
             if self.is_sqlite:
                 # A transaction that reads first and asks for the lock later fails without waiting.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                _allow_stalls(connection, STALL_SECONDS)
             yield connection
 
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
@@ -144,6 +147,7 @@ class Database:
 
         with self.write() as connection:
             if not self.is_sqlite:
+                _allow_stalls(connection, 60)
                 connection.exec_driver_sql("SET LOCAL lock_timeout = '60s'")
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
             for table, folder in behind.items():
@@ -188,6 +192,10 @@ class _OpenFiles:
             return [Path(path).stat().st_ino for path in self._paths]
         except OSError:
             return None
+
+
+def _allow_stalls(connection: Connection, seconds: float) -> None:
+    connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{seconds}s'")
 
 
 def _no_store(where: str) -> SetupError:

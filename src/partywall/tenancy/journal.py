@@ -116,8 +116,7 @@ class Journal:
         with self.ledger.posting() as posting:
             await self._store.in_thread(posting.write, self._store.database, records)
             del self._usage[: len(records)]
-        for (tenant, kind), alert in posting.alerts.items():
-            name = f"alert/{kind}/{tenant}/{posting.tenants[tenant].settings.budget}"
+        for name, alert in posting.alerts.items():
             if await self._is_first_today(name):
                 self._raise_alert(alert)
 

@@ -43,7 +43,7 @@ class Posting:
     asking: Sequence[Hold]
     granted: dict[Hold, _Key] = field(default_factory=dict)
     refused: dict[Hold, Balance] = field(default_factory=dict)
-    alerts: dict[tuple[str, str], AlertRecord] = field(default_factory=dict)  # by tenant and kind
+    alerts: dict[str, AlertRecord] = field(default_factory=dict)  # by a name that is raised once a day
 
     def write(self, database: Database, records: Sequence[UsageRecord]) -> None:
         """`records` has those of all the requests that it settles. Blocks."""
@@ -63,11 +63,9 @@ class Posting:
 
     def _decide(self, balances: Mapping[str, Balance], today: str) -> None:
         for name, balance in balances.items():
-            if (
-                balance.used
-                and 100 * balance.used >= self.tenants[name].settings.budget_alert * balance.budget
-            ):
-                self._alert(name, "budget_low", f"{balance.share_used:.0%} of its budget is used", balance)
+            if self._is_low(name, balance):
+                share = balance.spent / balance.budget if balance.budget else 1
+                self._alert(name, "budget_low", f"{share:.0%} of its budget is spent", balance)
         for hold in self.asking:
             name, balance = hold.tenant.name, balances[hold.tenant.name]
             if balance.used + hold.amount > balance.budget:
@@ -78,10 +76,18 @@ class Posting:
                 self.held[key] = self.held.get(key, 0) + hold.amount
                 balance.reserved += hold.amount
 
+    def _is_low(self, tenant: str, balance: Balance) -> bool:
+        """What is only reserved doesn't count, since most of it comes back."""
+        threshold = self.tenants[tenant].settings.budget_alert * balance.budget / 100
+        return bool(balance.spent) and balance.spent >= threshold
+
     def _alert(self, tenant: str, kind: str, what: str, balance: Balance) -> None:
         amounts = f"{plain(balance.spent)} spent and {plain(balance.reserved)} reserved"
         message = f"{what}: {amounts} of {plain(balance.budget)}, until {timestamp(balance.until)}"
-        self.alerts.setdefault((tenant, kind), AlertRecord(kind, message, tenant))
+        # One oversized request in the morning must not silence the alert for the budget's real end.
+        stage = "late" if self._is_low(tenant, balance) else "early"
+        name = f"alert/{kind}/{tenant}/{plain(balance.budget)}/{stage}"
+        self.alerts.setdefault(name, AlertRecord(kind, message, tenant))
 
 
 class Ledger:
