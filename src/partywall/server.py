@@ -70,6 +70,7 @@ class Server:
         self.reloader = Reloader(
             config,
             read_config=source.read,
+            check=lambda config: self.front.credentials.check(config.oidc),
             apply=self._apply,
             backends=self._backends,
             catalog=self.catalog,

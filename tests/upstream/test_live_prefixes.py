@@ -117,6 +117,19 @@ async def test_a_gateway_that_lags_undoes_nothing_for_good(plugged, signing, mon
     await until(lambda: replica.prefixes == [NEW] and "P6" in current.promises)
 
 
+async def test_a_model_that_was_replaced_leaves_the_prefixes_to_its_successor(plugged, signing, monkeypatch):
+    monkeypatch.setattr(supervisor, "DECLARE_INTERVAL", 0.02)
+    replica = await plugged()
+    old, new = await signing(replica), await signing(replica)
+    await old.set_prefixes([OLD])
+    old.retire()
+    await new.set_prefixes([NEW])
+    declared = len(replica.declared)
+    await old.set_prefixes([])
+    await asyncio.sleep(0.2)
+    assert (replica.prefixes, len(replica.declared)) == ([NEW], declared)
+
+
 async def test_a_gateway_that_another_overtakes_declares_again(plugged, signing, alerts):
     replica = await plugged()
     first, second = await signing(replica), await signing(replica)

@@ -49,18 +49,20 @@ class Reloader:
         config: ServerConfig,
         *,
         read_config: Callable[[], ServerConfig],
+        check: Callable[[ServerConfig], Awaitable[None]],
         apply: Callable[[ServerConfig], Awaitable[None]],
         backends: BackendOpener,
         catalog: Catalog,
         upkeep: Upkeep,
         tenancy: Tenancy,
     ) -> None:
-        """`apply` puts the keys other than `models` into effect, and can't fail."""
+        """`check` and `apply` are for the keys other than `models`. Only the first may fail."""
         self.config = config  # as it is in effect
         self.needs_restart: Sequence[str] = ()
         self.failure: str | None = None  # of the last reload
         self.tried_at: float | None = None
         self._read_config = read_config
+        self._check = check
         self._apply = apply
         self._backends = backends
         self._catalog = catalog
@@ -102,6 +104,7 @@ class Reloader:
 
     async def _reload(self) -> Reloaded:
         read = await self._in_thread(self._read_config)
+        await self._check(read)
         served = {model.name: model for model in self._catalog}
         to_load, amended = await self._in_thread(_compare, read.models, served)
         await self._upkeep.add(*await self.load(to_load))

@@ -51,10 +51,12 @@ class Tender:
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        await self.model.backend.start()
+        check_started(self.model)
+        await self.tell_tenants(self._tenancy.directory.policies())
+
+    async def share_prefixes(self) -> None:
         model, directory = self.model, self._tenancy.directory
-        await model.backend.start()
-        check_started(model)
-        await self.tell_tenants(directory.policies())
         if self.prefixes:
             await self.prefixes.start(directory.prefixes)
             load = await model.backend.load()
@@ -78,6 +80,11 @@ class Tender:
         self.model = model
         if self.prefixes and isinstance(model, ServedGenerator | HostedChat):
             self.prefixes.ruler.model = model
+
+    def retire(self) -> None:
+        self.is_retiring = True
+        if isinstance(self.model.backend, Replicated):
+            self.model.backend.retire()
 
     async def close(self) -> None:
         if self._task:  # a backend that is closed would never finish a prefix

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 from weakref import ref
 
-from partywall.core.backend import Backend
+from partywall.core.backend import Backend, Replicated
 from partywall.core.errors import SetupError, Unavailable
 from partywall.serving.catalog import Catalog, ServedModel
 from partywall.serving.prefixes.keeper import PrefixKeeper
@@ -90,6 +90,9 @@ class Upkeep:
             for tender in tenders:
                 log.info("starting %s", tender.model.name)
                 await tender.start()
+            # Replicas come last. They can't fail this, and what they are told holds for their old model too.
+            for tender in sorted(tenders, key=lambda tender: isinstance(tender.model.backend, Replicated)):
+                await tender.share_prefixes()
             # A tenant may come or be erased during any wait, so the last look is one that didn't wait.
             while any([await tender.tell_tenants(self._tenancy.directory.policies()) for tender in tenders]):
                 pass
@@ -142,7 +145,7 @@ class Upkeep:
             self._retiring.remove(tender)
             log.info("unloaded %s", tender.model.name)
 
-        tender.is_retiring = True
+        tender.retire()
         self._retiring.append(tender)
         if self._tasks:  # or the server is stopping, and `close` will
             self._tasks.create_task(

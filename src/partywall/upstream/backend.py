@@ -99,6 +99,9 @@ class Upstream:
                 replica.draining = draining
         self._fleet.router.dispatch()
 
+    def retire(self) -> None:
+        self._fleet.is_retired = True
+
     async def _wait_for_verdicts(self) -> None:
         """Until no replica is being verified and one serves. One that is down may still be loading."""
         deadline = asyncio.get_running_loop().time() + self._fleet.config.start_timeout

@@ -68,7 +68,7 @@ class PluginContact:
     async def confirm_promises(self, facts: Facts, prefixes: Sequence[SharedPrefix] | None) -> frozenset[str]:
         """Leaves out P4 unless it was read back, and P6 unless each prefix is warm for a scope never used.
 
-        `prefixes` is None while the gateway is starting, and must not take them from the other gateways.
+        `prefixes` is None while the gateway starts or retires the model, and must not take them from others.
         """
         status = await self._status(facts)
         if prefixes is not None:

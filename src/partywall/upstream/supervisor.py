@@ -44,9 +44,15 @@ class Fleet:
     alert: Callable[[str, str], None]
     window: int = 0  # what admission lets through; 0 until start-up has settled it
     prefixes: Sequence[SharedPrefix] | None = None  # None until the backend is told
+    is_retired: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     # Replicas join one at a time, so that every pair is checked, and only one of a leaking pair goes out.
     joining: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def to_declare(self) -> Sequence[SharedPrefix] | None:
+        """None leaves the replicas' prefixes as they are."""
+        return None if self.is_retired else self.prefixes
 
 
 class Supervisor:
@@ -108,7 +114,7 @@ class Supervisor:
 
     async def recheck_prefixes(self) -> None:
         """Another gateway, or a restart that went unseen, may have changed the replica's."""
-        facts, prefixes = self._replica.facts, self._fleet.prefixes
+        facts, prefixes = self._replica.facts, self._fleet.to_declare
         if self._replica.plugin and facts and prefixes is not None:
             with suppress(Failure):  # the health checks tell of a replica that doesn't answer
                 if self._is_confirmation_due or await self._plugin.needs_confirming(facts, prefixes):
@@ -120,9 +126,9 @@ class Supervisor:
         confirmed: frozenset[str] = frozenset()
         async with self._confirming:  # or an older declaration could overtake a newer
             while replica.plugin:
-                prefixes = fleet.prefixes
+                prefixes = fleet.to_declare
                 confirmed = await self._plugin.confirm_promises(facts, prefixes)
-                if prefixes is fleet.prefixes:
+                if prefixes is fleet.to_declare:
                     break
         self._is_confirmation_due = False
         if fleet.prefixes and not replica.plugin:

@@ -9,8 +9,10 @@ import psutil
 import pytest
 import yaml
 
+from tests.support.issuer import Issuer
 from tests.support.operated import Operated, last_event
 from tests.support.server import wait_for
+from tests.support.services import free_port
 
 _NAMES = itertools.count()
 PROMPT = list(range(40, 120))
@@ -115,9 +117,36 @@ def test_a_bad_file_changes_nothing_and_says_why(server, usual, relay):
         assert server.admin.post("/admin/reload").status_code == 400
     assert (sorted(names(server)), cached(server, "changing")) == (["changing", "relay", "steady"], 64)
     assert server.metric("config_reload_failed") == 1
+    assert (server.reload(), server.metric("config_reload_failed")) == ({}, 0)
     assert server.metric("disk_cache_capacity_tokens", model_name="steady") == disk
     assert server.metric("disk_cache_capacity_tokens", model_name="changing") == disk
-    assert (server.reload(), server.metric("config_reload_failed")) == ({}, 0)
+
+
+def test_a_reload_locks_no_signed_in_user_out(server):
+    def gets_in():
+        return server.ask("acme", {"Authorization": f"Bearer {issuer.token()}"}).is_success
+
+    with Issuer() as issuer:
+        assert (server.reload(oidc=issuer.config), gets_in()) == ({"applied": ["oidc"]}, True)
+        mistyped = server.reload(oidc=issuer.config | {"issuer": f"{issuer.url}/realm"})
+        assert ("keys can't be fetched" in mistyped["error"]["message"], gets_in()) == (True, True)
+        issuer.is_down = True
+        assert (server.reload(oidc=issuer.config | {"leeway": 1}), gets_in()) == ({"applied": ["oidc"]}, True)
+        server.reload(oidc=issuer.config | {"algorithms": ["ES256"]})
+        assert not gets_in()
+
+
+def test_a_server_that_stops_during_a_reload_says_so(tmp_path, relay):
+    down = {"kind": "vllm", "urls": [f"http://127.0.0.1:{free_port()}"]}
+    with Operated(tmp_path, {"models": [relay.model]}) as server, ThreadPoolExecutor(1) as pool:
+        config = yaml.safe_load(server.config_file.read_text())
+        config["models"].append(relay.model | {"name": "slow", "upstream": down})
+        server.config_file.write_text(yaml.safe_dump(config))
+        reloading = pool.submit(server.admin.post, "/admin/reload")
+        wait_for(lambda: server.logged("starting slow"))
+        server.process.terminate()
+        assert (reloading.result().json()["error"]["code"], server.process.wait()) == ("shutting_down", 0)
+        assert "Traceback" not in server.output
 
 
 def test_a_key_that_needs_a_restart_is_named_until_there_is_one(server):

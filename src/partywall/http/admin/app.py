@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from partywall.core.errors import ClientDisconnect, InvalidRequest, Unauthenticated
+from partywall.core.errors import ClientDisconnect, InvalidRequest, Unauthenticated, Unavailable
 from partywall.http.admin.console import Console, is_console
 from partywall.http.admin.desk import Desk
 from partywall.http.admin.failures import as_shown, status_for_operators
@@ -54,6 +54,8 @@ class Admin:
             response = await answer(request, desk)
         except ClientDisconnect:
             return
+        except asyncio.CancelledError:  # as a slow reload is, when the process ends
+            response = _failure(Unavailable("The server is shutting down.", code="shutting_down"))
         except Exception as error:
             response = _failure(error)
         response.headers["cache-control"] = "no-store"

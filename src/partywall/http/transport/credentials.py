@@ -20,10 +20,18 @@ class Credentials:
         self._tenancy = tenancy
         self._issuer: Issuer | None = None
 
+    async def check(self, config: OidcConfig | None) -> None:
+        """Raises if it names another issuer, whose keys can't be had: that would lock all users out."""
+        if config and not (self._issuer and self._issuer.has_keys_for(config)):
+            from partywall.http.transport.issuer import fetch_key_set
+
+            await fetch_key_set(config)
+
     async def trust(self, config: OidcConfig | None) -> None:
         """Take the tokens of this issuer from now on, and of no other."""
         old, new = self._issuer, None
-        if config == (old.config if old else None):
+        if old and config and old.has_keys_for(config):
+            old.amend(config)
             return
         if config:
             from partywall.http.transport.issuer import Issuer  # late, since it brings an HTTP client

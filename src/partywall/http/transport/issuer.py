@@ -12,7 +12,7 @@ import jwt
 from pydantic import ValidationError
 
 from partywall.config.sign_in import OidcConfig, SecureUrl
-from partywall.core.errors import Unauthenticated, Unavailable
+from partywall.core.errors import SetupError, Unauthenticated, Unavailable
 from partywall.core.scope import EndUser
 from partywall.core.waiting import wait_at_most
 from partywall.link import EngineReply, Failure, Link
@@ -42,6 +42,7 @@ class Issuer:
     def __init__(self, config: OidcConfig, alert: Callable[[str], None]) -> None:
         self.config = config
         self._alert = alert
+        self._key_set = _KeySet(keys=[])
         self._keys: dict[tuple[str | None, str], jwt.PyJWK] = {}  # by id and algorithm
         self._fetched_at = -inf
         self._asked_at = -inf
@@ -60,6 +61,13 @@ class Issuer:
         if self._following:
             self._following.cancel()
             await asyncio.wait([self._following])
+
+    def has_keys_for(self, config: OidcConfig) -> bool:
+        return (config.issuer, config.jwks_url) == (self.config.issuer, self.config.jwks_url)
+
+    def amend(self, config: OidcConfig) -> None:
+        """It keeps the keys that it has, which may be all that there are while the issuer is down."""
+        self.config, self._keys = config, _usable_keys(self._key_set, config)
 
     async def verify(self, token: str) -> tuple[str, EndUser]:
         """The name of its tenant, and its user."""
@@ -104,22 +112,12 @@ class Issuer:
 
     async def _fetch(self) -> None:
         try:
-            key_set = _KeySet.model_validate_json(await _get(self.config.jwks_url or await self._discover()))
-        except (Failure, ValidationError) as error:
-            cause = error.reason if isinstance(error, Failure) else "sent no valid document, with https URLs"
-            self._note(f"the OIDC issuer's keys can't be fetched: it {cause}")
+            self._key_set = await fetch_key_set(self.config)
+        except SetupError as error:
+            self._note(str(error))
         else:
-            self._keys, self._fetched_at = _usable_keys(key_set, self.config), time.monotonic()
+            self._keys, self._fetched_at = _usable_keys(self._key_set, self.config), time.monotonic()
             self._note(None if self._keys else "the OIDC issuer has no signing key for oidc.algorithms")
-
-    async def _discover(self) -> str:
-        issuer = self.config.issuer
-        found = _Discovery.model_validate_json(
-            await _get(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
-        )
-        if found.issuer != issuer:
-            raise Failure(f"calls itself {found.issuer[:200]!r}, which oidc.issuer must equal")
-        return found.jwks_uri
 
     def _note(self, failure: str | None) -> None:
         if failure and not self._is_failing:
@@ -127,6 +125,22 @@ class Issuer:
         elif self._is_failing and not failure:
             log.warning("the OIDC issuer's keys can be used again")
         self._is_failing = failure is not None
+
+
+async def fetch_key_set(config: OidcConfig) -> _KeySet:
+    try:
+        return _KeySet.model_validate_json(await _get(config.jwks_url or await _discover(config.issuer)))
+    except (Failure, ValidationError) as error:
+        cause = error.reason if isinstance(error, Failure) else "sent no valid document, with https URLs"
+        raise SetupError(f"the OIDC issuer's keys can't be fetched: it {cause}") from None
+
+
+async def _discover(issuer: str) -> str:
+    document = await _get(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+    found = _Discovery.model_validate_json(document)
+    if found.issuer != issuer:
+        raise Failure(f"calls itself {found.issuer[:200]!r}, which oidc.issuer must equal")
+    return found.jwks_uri
 
 
 async def _get(url: str) -> bytes:
