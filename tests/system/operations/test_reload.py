@@ -131,6 +131,8 @@ def test_a_reload_locks_no_signed_in_user_out(server):
         mistyped = server.reload(oidc=issuer.config | {"issuer": f"{issuer.url}/realm"})
         assert ("keys can't be fetched" in mistyped["error"]["message"], gets_in()) == (True, True)
         issuer.is_down = True
+        moved = server.reload(oidc=issuer.config | {"jwks_url": f"{issuer.url}/moved"})
+        assert "/moved with HTTP 503" in moved["error"]["message"]
         assert (server.reload(oidc=issuer.config | {"leeway": 1}), gets_in()) == ({"applied": ["oidc"]}, True)
         server.reload(oidc=issuer.config | {"algorithms": ["ES256"]})
         assert not gets_in()

@@ -15,7 +15,7 @@ from partywall.config.sign_in import OidcConfig, SecureUrl
 from partywall.core.errors import SetupError, Unauthenticated, Unavailable
 from partywall.core.scope import EndUser
 from partywall.core.waiting import wait_at_most
-from partywall.link import EngineReply, Failure, Link
+from partywall.link import Answered, EngineReply, Failure, Link
 
 log = logging.getLogger(__name__)
 
@@ -147,6 +147,8 @@ async def _get(url: str) -> bytes:
     link = Link(url, {}, FETCH_SECONDS, keep_alive=0)
     try:
         return await link.fetch("", max_bytes=MAX_DOCUMENT_BYTES)
+    except Answered as failure:
+        raise Failure(f"answered {url[:200]} with HTTP {failure.status}") from None
     finally:
         await link.cut()
 
