@@ -26,7 +26,7 @@ BudgetPeriod = Annotated[
 BudgetAlert = Annotated[
     int | None,
     typer.Option(
-        metavar="PERCENT", help="Raise an alert once this much of its budget is used.", show_default="80"
+        metavar="PERCENT", help="Raise an alert once this much of its budget is spent.", show_default="80"
     ),
 ]
 Rpm = Annotated[
