@@ -7,8 +7,9 @@ import pytest
 from partywall.core.errors import SetupError
 from partywall.serving import upkeep as upkeeping
 from partywall.serving.tending import Tender
+from tests.support.driving import until
 from tests.support.protocols import CHAT, answer_of, hello
-from tests.support.scripted import Scripted, eventually, scripted
+from tests.support.scripted import Scripted, scripted
 
 
 async def names(model):
@@ -28,7 +29,7 @@ async def test_a_model_is_added_replaced_and_removed_beside_a_running_request(to
             assert (
                 answer_of(await model.http.post(CHAT, json=hello(CHAT, model="new"))).text == backend.script
             )
-        await eventually(lambda: first.closed)
+        await until(lambda: first.closed, seconds=30)
         assert (await names(model), second.closed) == (["m", "new"], False)
 
         model.server.tenancy.store.add_tenant("later")
@@ -37,7 +38,7 @@ async def test_a_model_is_added_replaced_and_removed_beside_a_running_request(to
 
         upkeep.remove("new")
         assert (await model.http.post(CHAT, json=hello(CHAT, model="new"))).status_code == 404
-        await eventually(lambda: second.closed)
+        await until(lambda: second.closed, seconds=30)
         go_on.set()
         assert answer_of(await running).text == "Undisturbed"
 
@@ -57,7 +58,7 @@ async def test_a_removed_model_keeps_its_request_and_still_hears_of_erasures(tok
         if cause == "erasure":
             model.server.tenancy.store.erase("acme")
         code = (await running).json()["error"]["code"]
-        await eventually(lambda: model.closed)
+        await until(lambda: model.closed, seconds=30)
         assert (code, erased) == (
             ("model_changed", []) if cause == "time" else ("unknown_tenant", [("acme", False)])
         )

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from partywall.tenancy.monitor import patience
+from tests.support.driving import until
 from tests.support.protocols import CHAT, PATHS, body_for
-from tests.support.scripted import eventually, scripted
+from tests.support.scripted import scripted
 
 LONG = "A reply of many more than eight tokens."
 MONITOR = {"monitor": {"threshold": 8, "throttle_rpm": 1}}
@@ -23,7 +24,7 @@ async def hang_up(model, body):
     before = served.aborted
     async with model.http.stream("POST", CHAT, json=body | {"stream": True}) as response:
         pass
-    await eventually(lambda: response.is_error or served.aborted > before)
+    await until(lambda: response.is_error or served.aborted > before, seconds=30)
     return response.status_code
 
 

@@ -121,12 +121,6 @@ async def scripted(tokenizer, template, script="", server_config=None, **model_c
             await server.close()
 
 
-async def eventually(condition):
-    async with asyncio.timeout(30):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
-
-
 async def answer(tokenizer, family, script, **fields):
     """The finish reason, content, calls and reasoning, which must be the same streamed and whole."""
     async with scripted(tokenizer, family, script) as model:

@@ -9,16 +9,12 @@ from partywall.tenancy.limits import Limiter, Permit, shared
 from partywall.tenancy.limits.counters import LocalCounters
 from partywall.tenancy.limits.shared import SharedCounters
 from partywall.tenancy.tenants import Tenant, TenantSettings
+from tests.support.driving import until
 from tests.support.services import free_port
 
 
 def tenant(name="acme", **settings):
     return Tenant(name, "active", TenantSettings(**settings), b"", 0, 0, 0)
-
-
-async def until(condition):
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(0.005)
 
 
 async def acquire(limiter, tenant, tokens=1, tenants=None):

@@ -102,10 +102,9 @@ def explain(failure: Failure, window: int) -> PartywallError:
         error = _explain_answer(failure, window)
         if isinstance(error, Refusal):
             error.is_free = False
-    else:
-        fault = UpstreamTimeout if isinstance(failure, TimedOut) else UpstreamFault
-        error = fault(f"The provider {failure.reason}.")
-    return error
+        return error
+    fault = UpstreamTimeout if isinstance(failure, TimedOut) else UpstreamFault
+    return fault(f"The provider {failure.reason}.")
 
 
 def _error_in(body: bytes) -> _Error:

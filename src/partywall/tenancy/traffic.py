@@ -61,9 +61,10 @@ class Traffic:
         served.cache_write_tokens += record.cache_write_tokens
         served.output_tokens += record.output_tokens
         if record.price:
-            price = Price.parse(record.price)
-            served.cost += price.cost(record.usage)
-            served.cost_with_no_cache += price.cost(record.usage) + price.saved(record.usage)
+            price, usage = Price.parse(record.price), record.usage
+            cost = price.cost(usage)
+            served.cost += cost
+            served.cost_with_no_cache += cost + price.saved(usage)
 
     def latencies(self, model: str) -> Latencies:
         if model not in self._latencies:

@@ -20,7 +20,6 @@ from partywall.tenancy.usage.totals import few_or_all, sums_by_tenant
 class Balance:
     budget: Decimal
     period: BudgetPeriod
-    since: float
     until: float
     spent: Decimal
     reserved: Decimal = Decimal()  # by running requests, and by those whose usage never became known
@@ -55,7 +54,7 @@ def read_balances(connection: Connection, owners: Iterable[Tenant], now: float) 
         since, until = period_around(now, period)
         names = few_or_all(amounts)
         sums = sums_by_tenant(connection, since, until, names)
-        balances |= {name: Balance(amounts[name], period, since, until, sums[name].cost) for name in amounts}
+        balances |= {name: Balance(amounts[name], period, until, sums[name].cost) for name in amounts}
         for name, amount in _reserved(connection, since, until, names):
             if name in amounts:
                 balances[name].reserved += Decimal(amount)

@@ -1,13 +1,12 @@
 """What each form does. All are operations that the commands or the admin API have too."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, cast, get_args
 
 from partywall.http.admin.console.tenants import SETTINGS
-from partywall.http.admin.console.visit import Notice, Page, Visit
+from partywall.http.admin.console.visit import Notice, Page, Visit, blocking
 from partywall.http.admin.explain import explain_request
 from partywall.serving.prefixes.operations import Removal
 from partywall.serving.replicas import drain_replica
@@ -31,10 +30,6 @@ class Action:
     run: Callable[[Visit], Awaitable[Notice | Page]]
     home: str  # the route of the page that has its form
     question: Callable[[Visit], Question | None] = lambda _: None
-
-
-def _blocking(act: Callable[[Visit], Notice | Page]) -> Callable[[Visit], Awaitable[Notice | Page]]:
-    return lambda visit: asyncio.to_thread(act, visit)
 
 
 def _asking(title: str, consequence: str, button: str) -> Callable[[Visit], Question]:
@@ -162,28 +157,28 @@ async def _reload(visit: Visit) -> Notice:
 _ask_to_revoke = _asking("Revoke {key}?", "Its running requests end, and it never works again.", "Revoke")
 
 ACTIONS = {
-    "/console/new-tenant": Action(_blocking(_add_tenant), "/console/new-tenant"),
-    _TENANT: Action(_blocking(_set_tenant), _TENANT),
+    "/console/new-tenant": Action(blocking(_add_tenant), "/console/new-tenant"),
+    _TENANT: Action(blocking(_set_tenant), _TENANT),
     f"{_TENANT}/suspend": Action(
-        _blocking(_suspend),
+        blocking(_suspend),
         _TENANT,
         _asking("Suspend {name}?", "Its running requests end, and new ones are refused.", "Suspend"),
     ),
-    f"{_TENANT}/resume": Action(_blocking(_resume), _TENANT),
+    f"{_TENANT}/resume": Action(blocking(_resume), _TENANT),
     f"{_TENANT}/rotate-scope": Action(
-        _blocking(_rotate_scope),
+        blocking(_rotate_scope),
         _TENANT,
         _asking("Rotate the scope of {name}?", "All that it has cached becomes unreachable.", "Rotate"),
     ),
-    f"{_TENANT}/erase": Action(_blocking(_erase), _TENANT, _ask_to_erase),
-    f"{_TENANT}/keys": Action(_blocking(_add_key), _TENANT),
-    f"{_TENANT}/revoke": Action(_blocking(_revoke_key), _TENANT, _ask_to_revoke),
-    "/console/keys": Action(_blocking(_add_key), "/console/keys"),
-    "/console/keys/revoke": Action(_blocking(_revoke_key), "/console/keys", _ask_to_revoke),
-    "/console/prefixes": Action(_blocking(_add_prefix), "/console/prefixes", _ask_to_replace),
-    "/console/prefixes/explain": Action(_blocking(_explain), "/console/prefixes/explain"),
+    f"{_TENANT}/erase": Action(blocking(_erase), _TENANT, _ask_to_erase),
+    f"{_TENANT}/keys": Action(blocking(_add_key), _TENANT),
+    f"{_TENANT}/revoke": Action(blocking(_revoke_key), _TENANT, _ask_to_revoke),
+    "/console/keys": Action(blocking(_add_key), "/console/keys"),
+    "/console/keys/revoke": Action(blocking(_revoke_key), "/console/keys", _ask_to_revoke),
+    "/console/prefixes": Action(blocking(_add_prefix), "/console/prefixes", _ask_to_replace),
+    "/console/prefixes/explain": Action(blocking(_explain), "/console/prefixes/explain"),
     "/console/prefixes/{name}/remove": Action(
-        _blocking(_remove_prefix),
+        blocking(_remove_prefix),
         "/console/prefixes",
         _asking(
             "Remove the prefix {name}?", "Its text is destroyed, and each tenant pays for it again.", "Remove"

@@ -8,7 +8,7 @@ from typing import Any
 
 from partywall.http.admin.console.rendering import money, number, percent
 from partywall.http.admin.console.visit import Visit
-from partywall.tenancy.periods import DAY, Span, period_around, period_name
+from partywall.tenancy.periods import Span, period_around, period_name
 from partywall.tenancy.usage import Sums
 
 RANGES = {"30d": "30 days", "48h": "48 hours", "7d": "7 days", "90d": "90 days"}
@@ -46,7 +46,8 @@ def history(visit: Visit, tenant: str | None) -> History:
     ranges = {key: name for key, name in RANGES.items() if tenant is None or key.endswith("d")}
     chosen = visit.choice("range", list(ranges))
     span: Span = "hour" if chosen.endswith("h") else "day"
-    step, latest = 3600 if span == "hour" else DAY, period_around(time.time(), span)[0]
+    latest, following = period_around(time.time(), span)
+    step = following - latest
     starts = range(latest - step * (int(chosen[:-1]) - 1), latest + 1, step)
     by_period, overall = visit.desk.operations.timeline(tenant, since=starts[0], span=span)
     names = [period_name(start, span) for start in starts]

@@ -8,15 +8,11 @@ from partywall.http.admin.console import tenants
 from partywall.http.admin.console.charts import history
 from partywall.http.admin.console.listing import listing_of, matches, rows_needed
 from partywall.http.admin.console.promises import promises_of
-from partywall.http.admin.console.visit import Page, Visit
+from partywall.http.admin.console.visit import Page, Visit, blocking
 
 View = Callable[[Visit], Awaitable[Page]]
 
 _LATEST_ALERTS = 5
-
-
-def _blocking(view: Callable[[Visit], Page]) -> View:
-    return lambda visit: asyncio.to_thread(view, visit)
 
 
 def _overview(visit: Visit) -> Page:
@@ -81,14 +77,14 @@ def _log(visit: Visit) -> Page:
 
 
 PAGES: dict[str, View] = {
-    "/": _blocking(_overview),
+    "/": blocking(_overview),
     "/console/tenants": _tenants,
-    "/console/new-tenant": _blocking(tenants.new_tenant),
+    "/console/new-tenant": blocking(tenants.new_tenant),
     "/console/tenants/{name}": _tenant,
-    "/console/keys": _blocking(_keys),
-    "/console/prefixes": _blocking(_prefixes),
+    "/console/keys": blocking(_keys),
+    "/console/prefixes": blocking(_prefixes),
     "/console/prefixes/explain": _explain,
     "/console/models": _models,
-    "/console/alerts": _blocking(_alerts),
-    "/console/log": _blocking(_log),
+    "/console/alerts": blocking(_alerts),
+    "/console/log": blocking(_log),
 }

@@ -1,11 +1,14 @@
 """One request to the console, and what can come of it."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from partywall.core.errors import InvalidRequest
 from partywall.http.admin.desk import Desk
+
+ResultT = TypeVar("ResultT")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,3 +41,7 @@ class Notice:
     lists: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by their titles
     key: str | None = field(default=None, repr=False)
     path: str | None = None  # of the page to show it on, if not the action's own
+
+
+def blocking(handle: Callable[[Visit], ResultT]) -> Callable[[Visit], Awaitable[ResultT]]:
+    return lambda visit: asyncio.to_thread(handle, visit)
